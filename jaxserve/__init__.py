@@ -1,0 +1,1 @@
+"""An LLM inference engine in JAX."""

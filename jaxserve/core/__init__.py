@@ -1,0 +1,1 @@
+"""Host policy: pages, requests and scheduling. Nothing here imports JAX."""

@@ -1,0 +1,1 @@
+"""The device side: compiled programs, their inputs, and the memory plan."""

@@ -1,0 +1,1 @@
+"""Model definitions in flax nnx, and the loading of their weights."""

@@ -1,0 +1,1 @@
+"""Pure array functions: attention, KV pages, rope, sampling and logprobs."""
