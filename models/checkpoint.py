@@ -1,0 +1,128 @@
+"""A Hugging Face checkpoint, on the hub or in a folder."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that safetensors asks it for)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from tqdm.auto import tqdm
+
+from jaxserve.models.config import ModelConfig
+
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SAMPLING_NAMES = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: ModelConfig
+    sampling_defaults: dict[str, Any]  # under the names that `SamplingParams` uses
+    hub_name: str | None = None
+
+    @classmethod
+    def open(cls, model: str | Path, revision: str | None = None) -> "Checkpoint":
+        """Find a model and read its settings. The weights are not fetched until they are read."""
+        folder, hub_name = Path(model).expanduser(), None
+        if not folder.is_dir():
+            if isinstance(model, Path) or folder.exists() or model.startswith(("/", ".", "~")):
+                raise ValueError(f"model={str(model)!r} is not a folder; give a folder or hub name")
+            folder, hub_name = _download(model, revision, _SMALL_FILES), model
+        elif revision is not None:
+            raise ValueError(f"revision={revision!r} needs a hub name, but {folder} is a folder")
+        if not (folder / "config.json").is_file():
+            raise ValueError(f"model={str(model)!r} has no config.json, so it is not a checkpoint")
+
+        generation = read_json(folder / "generation_config.json")
+        config = ModelConfig.from_dict(read_json(folder / "config.json"), generation)
+        return cls(folder, config, _sampling_defaults(generation), hub_name)
+
+    def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Each stored tensor with its name, read from disk only when its turn comes."""
+        files = self._weight_files()
+        size = sum(file.stat().st_size for file in files)
+        with tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, delay=1) as bar:
+            for file in files:
+                for name, tensor in _read_tensors(file):
+                    yield name, tensor
+                    bar.update(tensor.nbytes)
+
+    def _weight_files(self) -> list[Path]:
+        names = [_WEIGHTS]
+        if not (self.folder / _WEIGHTS).is_file() and (index := read_json(self.folder / _INDEX)):
+            names = sorted(set(index.get("weight_map", {}).values()))
+        files = [self.folder / name for name in names]
+        if self.hub_name and not all(file.is_file() for file in files):
+            # A snapshot's folder is named after its commit, so the weights match the config.
+            _download(self.hub_name, self.folder.name, names)
+        for file in files:
+            if not file.is_file():
+                raise ValueError(
+                    f"{self.hub_name or self.folder} has no {file.name}; "
+                    "weights are read from safetensors files only"
+                )
+        return files
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """A checkpoint's JSON file, or nothing if it has none of that name."""
+    if not file.is_file():
+        return {}
+    try:
+        content = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{file} must hold a JSON object")
+    return content
+
+
+def _read_tensors(file: Path) -> Iterator[tuple[str, np.ndarray]]:
+    try:
+        with safe_open(file, framework="numpy") as stored:
+            for name in stored.keys():  # noqa: SIM118  (not a dict)
+                yield name, stored.get_tensor(name)
+    except SafetensorError as error:
+        raise ValueError(f"{file} is damaged ({error}); download or save it again") from None
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        )
+    except (OSError, ValueError) as error:
+        at = f" at revision={revision!r}" if revision else ""
+        raise ValueError(
+            f"model={name!r} is not a folder, and could not be fetched from the Hugging Face "
+            f"hub{at}. Check the name, the network and, for a gated model, HF_TOKEN.\n{error}"
+        ) from error
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    defaults = {
+        ours: generation[theirs]
+        for theirs, ours in _SAMPLING_NAMES.items()
+        if generation.get(theirs) is not None
+    }
+    if generation.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults

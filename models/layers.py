@@ -1,0 +1,69 @@
+"""The pieces that the decoder and the vision towers share."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxserve.models.layout import fused, stored
+
+
+def project(
+    x: jax.Array,  # [rows, inputs]
+    weight: jax.Array,  # [..., inputs]
+    bias: nnx.Param[jax.Array] | None = None,  # [...]
+    dtype: DTypeLike | None = None,
+) -> jax.Array:  # [rows, ...]
+    """One plain matrix product, however the weight's outputs are grouped."""
+    y = jax.lax.dot_general(
+        x,
+        weight.reshape(-1, weight.shape[-1]),
+        (((1,), (1,)), ((), ())),
+        # A GPU would otherwise round float32 inputs to ten bits.
+        precision="highest" if x.dtype == jnp.float32 else None,
+        preferred_element_type=dtype,
+    )
+    if bias is not None:
+        y += bias.get_value().reshape(-1)
+    return y.reshape(len(x), *weight.shape[:-1])
+
+
+class Linear(nnx.Module):
+    def __init__(
+        self, name: str, inputs: int, outputs: int, bias: bool, shard_axis: int | None = None
+    ) -> None:
+        self.weight = stored(f"{name}.weight", (outputs, inputs), shard_axis)
+        bias_axis = 0 if shard_axis == 0 else None
+        self.bias = stored(f"{name}.bias", (outputs,), bias_axis) if bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return project(x, self.weight.get_value(), self.bias)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, name: str, width: int, eps: float) -> None:
+        self.scale = stored(f"{name}.weight", (width,))
+        self.eps = eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+        return (wide * self.scale.get_value()).astype(x.dtype)
+
+
+class GatedMLP(nnx.Module):
+    def __init__(self, name: str, width: int, inner: int, bias: bool) -> None:
+        halves = (f"{name}.gate_proj", f"{name}.up_proj")
+        weights = {f"{half}.weight": (inner, width) for half in halves}
+        biases = {f"{half}.bias": (inner,) for half in halves}
+        self.gate_up = fused(weights, (2, inner, width), axis=0, shard_axis=1)
+        self.gate_up_bias = fused(biases, (2, inner), axis=0, shard_axis=1) if bias else None
+        self.down = Linear(f"{name}.down_proj", inner, width, bias, shard_axis=1)
+
+    def gated(self, x: jax.Array) -> jax.Array:
+        """[rows, width] to [rows, inner]."""
+        both = project(x, self.gate_up.get_value(), self.gate_up_bias).astype(jnp.float32)
+        return (jax.nn.silu(both[:, 0]) * both[:, 1]).astype(x.dtype)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down(self.gated(x))

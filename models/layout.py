@@ -1,0 +1,55 @@
+"""How a weight is laid out, and which of a checkpoint's tensors fill it.
+
+Modules are built holding these descriptions in place of arrays. Loading, random filling, updating
+and exporting all follow from them, so no code elsewhere knows a tensor's name.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from flax import nnx
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A checkpoint's tensor and its place: `weight[part.index] = tensor.reshape(part.block)`."""
+
+    name: str
+    shape: Shape  # in the checkpoint
+    block: Shape  # in the weight
+    start: Shape  # the block's first corner
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + size) for at, size in zip(self.start, self.block, strict=True))
+
+
+@dataclass(frozen=True)
+class Weight:
+    shape: Shape
+    parts: tuple[Part, ...]
+    shard_axis: int | None  # the axis that devices may divide between them
+
+
+def stored(name: str, shape: Shape, shard_axis: int | None = None) -> nnx.Param[Any]:
+    """A weight that is one of the checkpoint's tensors, as it is."""
+    return fused({name: shape}, shape, axis=0, shard_axis=shard_axis)
+
+
+def fused(
+    tensors: Mapping[str, Shape], shape: Shape, axis: int, shard_axis: int | None = None
+) -> nnx.Param[Any]:
+    """A weight made of several tensors, each reshaped to fit and laid end to end along `axis`."""
+    before, after = shape[:axis], shape[axis + 1 :]
+    parts, offset = [], 0
+    for name, stored_shape in tensors.items():
+        length = math.prod(stored_shape) // math.prod(before + after)
+        start = (0,) * len(before) + (offset,) + (0,) * len(after)
+        parts.append(Part(name, stored_shape, (*before, length, *after), start))
+        offset += length
+    assert offset == shape[axis], f"{list(tensors)} do not fill {shape}"
+    return nnx.Param(Weight(shape, tuple(parts), shard_axis))

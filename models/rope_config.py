@@ -1,0 +1,107 @@
+"""A checkpoint's rotary settings, and the frequencies that they stand for."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class RopeConfig:
+    frequencies: tuple[float, ...]  # radians per position, for each pair of a head's features
+    sections: tuple[int, ...]  # how many of them follow each position axis
+    scale: float  # YaRN lengthens queries and keys as it turns them
+    max_positions: int
+
+    @classmethod
+    def from_dict(cls, text: Mapping[str, Any], head_dim: int) -> "RopeConfig":
+        """Read `rope_theta` with `rope_scaling`, or transformers 5's `rope_parameters`."""
+        given = text.get("rope_scaling") or text.get("rope_parameters") or {}
+        trained = text["max_position_embeddings"]
+        rope = {
+            "rope_type": given.get("type", "default"),
+            "rope_theta": text["rope_theta"],
+            "partial_rotary_factor": text.get("partial_rotary_factor") or 1,
+            "original_max_position_embeddings": trained,
+            "mrope_section": text.get("mrope_section", [head_dim // 2]),
+            **{key: value for key, value in given.items() if value is not None},
+        }
+        _refuse_what_we_lack(rope, head_dim)
+
+        frequencies = plain_frequencies(rope["rope_theta"], head_dim)
+        scale, reach = 1.0, trained
+        try:
+            if rope["rope_type"] == "linear":
+                frequencies, reach = frequencies / rope["factor"], trained * rope["factor"]
+            elif rope["rope_type"] == "llama3":
+                frequencies = _slow_down(frequencies, rope["factor"], _llama3(frequencies, rope))
+            elif rope["rope_type"] == "yarn":
+                original = rope["original_max_position_embeddings"]
+                factor = rope.get("factor", trained / original)
+                frequencies = _slow_down(frequencies, factor, _yarn(head_dim, rope))
+                scale, reach = _yarn_scale(factor, rope), max(trained, original * factor)
+        except KeyError as error:
+            raise ValueError(f"rope_type={rope['rope_type']!r} needs the field {error}") from None
+        return cls(tuple(frequencies.tolist()), tuple(rope["mrope_section"]), scale, int(reach))
+
+
+def plain_frequencies(theta: float, width: int) -> np.ndarray:
+    # In float32, as in training: a long context magnifies even the rounding of these.
+    return 1 / np.float32(theta) ** (np.arange(0, width, 2, dtype=np.float32) / width)
+
+
+def _refuse_what_we_lack(rope: Mapping[str, Any], head_dim: int) -> None:
+    if rope["rope_type"] not in ("default", "mrope", "linear", "llama3", "yarn"):
+        raise ValueError(
+            f"rope_type={rope['rope_type']!r} is not supported; "
+            "use a checkpoint with default, linear, llama3 or yarn rope"
+        )
+    if rope["partial_rotary_factor"] != 1:
+        raise ValueError(f"partial_rotary_factor={rope['partial_rotary_factor']} is not supported")
+    if rope.get("mrope_interleaved"):
+        raise ValueError("mrope_interleaved=True is not supported")
+    if nested := [key for key, value in rope.items() if isinstance(value, Mapping)]:
+        raise ValueError(f"rope_parameters that differ by layer type ({nested}) are not supported")
+    if sum(rope["mrope_section"]) != head_dim // 2:
+        raise ValueError(
+            f"mrope_section={rope['mrope_section']} must add up to {head_dim // 2}, half a head"
+        )
+
+
+def _slow_down(frequencies: np.ndarray, factor: float, share: np.ndarray) -> np.ndarray:
+    """Move each frequency its `share` of the way to being `factor` times slower."""
+    share = np.clip(share, 0, 1).astype(np.float32)
+    return frequencies * (1 - share) + frequencies / factor * share
+
+
+def _llama3(frequencies: np.ndarray, rope: Mapping[str, Any]) -> np.ndarray:
+    """Slow the pairs that turned only a few times over the original context."""
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    return (high - turns) / max(high - low, 1e-9)
+
+
+def _yarn(head_dim: int, rope: Mapping[str, Any]) -> np.ndarray:
+    """The same idea, with a ramp that is linear in the pair's index."""
+
+    def pair_that_turns(times: float) -> float:
+        period = rope["original_max_position_embeddings"] / (2 * math.pi * times)
+        return head_dim / 2 * math.log(period, rope["rope_theta"])
+
+    first = pair_that_turns(rope.get("beta_fast") or 32)
+    last = pair_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_dim - 1)
+    return (np.arange(head_dim // 2) - first) / (last - first or 0.001)
+
+
+def _yarn_scale(factor: float, rope: Mapping[str, Any]) -> float:
+    if "attention_factor" in rope:
+        return rope["attention_factor"]
+    growth = 0.1 * math.log(max(factor, 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
+    return 1 + growth

@@ -1,0 +1,156 @@
+"""A model's weights as a flat list of arrays: their shapes, and where their values come from.
+
+Compiled programs take that list, which costs a call next to nothing, and `bind` it inside.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+from jax.typing import DTypeLike
+
+from jaxserve.models.config import ModelConfig
+from jaxserve.models.decoder import Decoder
+from jaxserve.models.layout import Part, Shape, Weight
+
+# transformers 5 holds Qwen-VL's modules under other names than the published checkpoints have.
+_RENAMED = {"model.language_model.": "model.", "model.visual.": "visual."}
+_HEAD = "lm_head.weight"
+
+Placement = Sharding | Sequence[Sharding] | None  # for all leaves, or for each
+
+
+class Blueprint:
+    """A model without its numbers."""
+
+    def __init__(self, config: ModelConfig, dtype: DTypeLike) -> None:
+        self.config = config
+        self.dtype = jnp.dtype(dtype)
+        model = Decoder(config)
+        self.weights: list[Weight] = jax.tree.leaves(model)
+        self.shapes = [jax.ShapeDtypeStruct(weight.shape, self.dtype) for weight in self.weights]
+        # Each tensor's published name, with the leaf that it goes into and its place there.
+        self.parts: dict[str, tuple[int, Part]] = {
+            part.name: (leaf, part)
+            for leaf, weight in enumerate(self.weights)
+            for part in weight.parts
+        }
+        self.embedding_name: str = model.embedding.get_value().parts[0].name
+        self._structure = jax.tree.structure(model)
+
+    def bind(self, leaves: Sequence[Any]) -> Decoder:
+        return jax.tree.unflatten(self._structure, leaves)
+
+    def is_tied_head(self, name: str) -> bool:
+        """Whether `name` is the output layer of a model that uses its embedding as one."""
+        return name == _HEAD and self.config.tied_embeddings
+
+    def locate(self, name: str, shape: Sequence[int]) -> tuple[int, Part] | None:
+        """The leaf and part that a tensor fills; None for a buffer that we compute ourselves."""
+        if name.endswith("rotary_emb.inv_freq"):
+            return None
+        published = self.embedding_name if self.is_tied_head(name) else name
+        for new, old in _RENAMED.items():
+            if published.startswith(new):
+                published = old + published.removeprefix(new)
+        if published not in self.parts:
+            raise ValueError(
+                f"tensor {name!r} is not a weight of this {self.config.architecture}; "
+                f"its names are those of Hugging Face, such as {self.embedding_name!r}"
+            )
+        leaf, part = self.parts[published]
+        if tuple(shape) != part.shape:
+            raise ValueError(
+                f"tensor {name!r} has shape {tuple(shape)}, but the config calls for {part.shape}"
+            )
+        return leaf, part
+
+
+def build(config: ModelConfig, dtype: DTypeLike) -> Blueprint:
+    """Describe a model's weights. Nothing is allocated."""
+    return Blueprint(config, dtype)
+
+
+def load(
+    blueprint: Blueprint, tensors: Iterable[tuple[str, np.ndarray]], sharding: Placement = None
+) -> list[jax.Array]:
+    """Fill every weight exactly once. A weight leaves the host as soon as its parts are in."""
+    shardings = _for_each_leaf(blueprint, sharding)
+    missing = dict.fromkeys(blueprint.parts)
+    unfinished: dict[int, np.ndarray] = {}
+    leaves: dict[int, jax.Array] = {}
+    spare_head = None
+
+    def fill(leaf: int, part: Part, tensor: np.ndarray) -> None:
+        weight = blueprint.weights[leaf]
+        if leaf not in unfinished:
+            unfinished[leaf] = np.empty(weight.shape, blueprint.dtype)
+        unfinished[leaf][part.index] = tensor.reshape(part.block)
+        del missing[part.name]
+        if not any(other.name in missing for other in weight.parts):
+            leaves[leaf] = jax.device_put(unfinished.pop(leaf), shardings[leaf])
+
+    for name, tensor in tensors:
+        if (place := blueprint.locate(name, tensor.shape)) is None:
+            continue
+        if not jnp.issubdtype(tensor.dtype, jnp.floating) or tensor.dtype.itemsize < 2:
+            raise ValueError(f"tensor {name!r} is {tensor.dtype}; quantization is not supported")
+        if blueprint.is_tied_head(name):
+            spare_head = tensor
+        elif place[1].name in missing:
+            fill(*place, tensor)
+        else:
+            raise ValueError(f"tensor {name!r} is in the checkpoint twice")
+
+    if spare_head is not None:
+        leaf, part = blueprint.parts[blueprint.embedding_name]
+        if part.name in missing:
+            fill(leaf, part, spare_head)
+        elif not np.array_equal(leaves[leaf], spare_head.astype(blueprint.dtype)):
+            raise ValueError(
+                f"tensor {_HEAD!r} differs from {part.name!r} although tie_word_embeddings is "
+                "true; if it was trained apart, set that to false in config.json"
+            )
+    if missing:
+        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+        raise ValueError(f"the checkpoint lacks {', '.join(list(missing)[:5])}{more}")
+    return [leaves[leaf] for leaf in range(len(blueprint.weights))]
+
+
+def export(blueprint: Blueprint, leaves: Sequence[jax.Array]) -> Iterator[tuple[str, jax.Array]]:
+    """The inverse of `load`: each tensor under its published name, one at a time."""
+    for name, (leaf, part) in blueprint.parts.items():
+        yield name, leaves[leaf][part.index].reshape(part.shape)
+
+
+def dummy(blueprint: Blueprint, sharding: Placement = None) -> list[jax.Array]:
+    """Weights drawn uniformly from ±0.001 on the device, as vLLM's `load_format="dummy"` has."""
+    shapes = [weight.shape for weight in blueprint.weights]
+    kinds = list(zip(shapes, _for_each_leaf(blueprint, sharding), strict=True))
+
+    def compile_for(kind: tuple[Shape, Sharding | None]) -> jax.stages.Compiled:
+        noise = functools.partial(_noise, kind[0], blueprint.dtype)
+        return jax.jit(noise, out_shardings=kind[1]).lower(np.uint32(0)).compile()
+
+    distinct = list(dict.fromkeys(kinds))
+    with ThreadPoolExecutor() as pool:
+        programs = dict(zip(distinct, pool.map(compile_for, distinct), strict=True))
+    return [programs[kind](np.uint32(seed)) for seed, kind in enumerate(kinds, start=1)]
+
+
+def _noise(shape: Shape, dtype: DTypeLike, seed: jax.Array) -> jax.Array:
+    # A hash of each element's index is one small kernel with no temporary, unlike `jax.random`.
+    bits = jax.lax.iota(jnp.uint32, math.prod(shape)) + seed * np.uint32(0x9E3779B9)
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        bits = (bits ^ (bits >> 16)) * np.uint32(multiplier)
+    return (bits.astype(jnp.float32) * (0.002 / 2**32) - 0.001).astype(dtype).reshape(shape)
+
+
+def _for_each_leaf(blueprint: Blueprint, sharding: Placement) -> Sequence[Sharding | None]:
+    return sharding if isinstance(sharding, Sequence) else [sharding] * len(blueprint.weights)

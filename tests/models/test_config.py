@@ -1,0 +1,83 @@
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+from jaxserve.models.config import ModelConfig
+
+
+def resolve(family="llama", generation=None, **fields):
+    return ModelConfig.from_dict(dict(model_type=family, **fields), generation)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen2_vl", "qwen2_5_vl"])
+def test_missing_fields_take_the_defaults_of_transformers(family):
+    spelled_out = transformers.AutoConfig.for_model(family).to_dict()
+    spelled_out.get("text_config", spelled_out)["eos_token_id"] = None
+    assert len({resolve(family), ModelConfig.from_dict(spelled_out)}) == 1
+
+
+def test_every_named_end_token_counts():
+    config = resolve(eos_token_id=7, generation=dict(eos_token_id=[9, 7, 0]))
+    assert config.eos_token_ids == (9, 7, 0)
+
+
+@pytest.mark.parametrize(
+    "family, fields, window",
+    [
+        ("mistral", {}, 4096),
+        ("mistral", dict(sliding_window=None), None),
+        ("qwen2", dict(sliding_window=128), None),
+        ("qwen2", dict(sliding_window=128, use_sliding_window=True), 128),
+        ("qwen2", dict(sliding_window=128, use_sliding_window=True, max_window_layers=32), None),
+        ("qwen3", dict(use_sliding_window=True, layer_types=["full_attention"] * 32), None),
+    ],
+)
+def test_a_sliding_window_limits_the_length_only_if_it_is_in_use(family, fields, window):
+    config = resolve(family, **fields)
+    assert config.sliding_window == window
+    config.check_length(config.max_length)
+    with pytest.raises(ValueError, match="sliding_window" if window else "positions"):
+        config.check_length(config.max_length + 1)
+
+
+@pytest.mark.parametrize(
+    "scaling, positions",
+    [
+        (dict(type="linear", factor=2), 4096),
+        (dict(type="yarn", factor=4, original_max_position_embeddings=2048), 8192),
+        (dict(type="yarn", factor=4, original_max_position_embeddings=512), 2048),
+        (dict(type="llama3", factor=8, low_freq_factor=1, high_freq_factor=4), 2048),
+    ],
+)
+def test_rope_scaling_sets_the_reach(scaling, positions):
+    assert resolve(rope_scaling=scaling).max_positions == positions
+
+
+@pytest.mark.parametrize(
+    "fields, named",
+    [
+        (dict(architectures=["GPT2LMHeadModel"]), "GPT2LMHeadModel"),
+        (dict(architectures=["LlamaForSequenceClassification"]), "LlamaForSequenceClassification"),
+        (dict(quantization_config=dict(quant_method="awq")), "quantization_config"),
+        (dict(hidden_act="gelu"), "hidden_act='gelu'"),
+        (dict(num_key_value_heads=5), "num_key_value_heads=5"),
+        (dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
+        (dict(rope_scaling=dict(type="dynamic", factor=2)), "'dynamic'"),
+        (dict(rope_parameters=dict(rope_type="longrope")), "'longrope'"),
+        (dict(rope_parameters=dict(rope_type="linear")), "'factor'"),
+        (dict(rope_parameters=dict(full_attention=dict(rope_theta=1.0))), "layer type"),
+        (dict(rope_scaling=dict(type="mrope", mrope_section=[1, 2, 3])), "mrope_section"),
+    ],
+)
+def test_maths_that_we_lack_is_refused_by_name(fields, named):
+    with pytest.raises(ValueError, match=named):
+        resolve(**fields)
+
+
+def test_opening_a_checkpoint_imports_no_large_library():
+    code = (
+        "import sys, jaxserve.models.checkpoint; print({'transformers', 'torch'} & {*sys.modules})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -1,0 +1,167 @@
+"""Tiny random checkpoints saved by transformers, and its logprobs to compare ours with."""
+
+import functools
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+SPECIAL_TOKENS = [
+    "<|endoftext|>",
+    "<|im_start|>",
+    "<|im_end|>",
+    "<|vision_start|>",
+    "<|vision_end|>",
+    "<|vision_pad|>",
+    "<|image_pad|>",
+    "<|video_pad|>",
+]
+EOS = SPECIAL_TOKENS.index("<|im_end|>")
+VOCAB_SIZE = 384
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}"
+    "{% else %}{% for part in message.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}"
+    "{% else %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>{% endif %}"
+    "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+_CORPUS = """The capital of France is Paris. The largest planet in the solar system is Jupiter.
+one, two, three, four, five, six, seven, eight, nine, ten. Hello world! What is in this picture?
+The user asks a question and the assistant gives an answer, which the system then checks."""
+
+_TEXT = dict(
+    vocab_size=VOCAB_SIZE,
+    hidden_size=64,
+    intermediate_size=96,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    max_position_embeddings=2048,
+    bos_token_id=None,
+    eos_token_id=EOS,
+)
+_FAMILIES = {"llama": {}, "mistral": dict(sliding_window=None), "qwen2": {}}
+_FAMILIES["qwen3"] = dict(head_dim=32)
+_TOWERS = {
+    "qwen2_vl": dict(embed_dim=32, mlp_ratio=2),
+    "qwen2_5_vl": dict(
+        hidden_size=32, intermediate_size=44, fullatt_block_indexes=[1], tokens_per_second=2
+    ),
+}
+
+
+def make_checkpoint(folder, family="llama", seed=0, **config_overrides) -> Path:
+    """Save a two-layer llama, mistral, qwen2, qwen3, qwen2_vl or qwen2_5_vl with its tokenizer.
+
+    The overrides are config.json's fields; `vision_config` takes a dict of the tower's.
+    """
+    import torch
+    import transformers
+
+    folder = Path(folder)
+    if family in _TOWERS:
+        config = _vision_config(family, config_overrides)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    else:
+        settings = _TEXT | _FAMILIES[family] | config_overrides
+        config = transformers.AutoConfig.for_model(family, **settings)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+
+    # transformers' own initial values give a nearly flat distribution whatever the context, and
+    # leave norms at one and biases at zero: most mistakes would not show.
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in model.named_parameters():
+        noise = torch.randn(weight.shape, generator=generator)
+        if weight.ndim == 1:
+            weight.data = 0.2 * noise + name.endswith("weight")
+        else:
+            gain = 3.0 if "lm_head" in name or "embed_tokens" in name else 1.3
+            weight.data = noise * gain / weight[0].numel() ** 0.5
+    model.save_pretrained(folder)
+    save_tokenizer(folder)
+    if family in _TOWERS:
+        settings = dict(min_pixels=56 * 56, max_pixels=224 * 224)
+        settings["image_processor_type"] = "Qwen2VLImageProcessor"
+        (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def _vision_config(family, overrides):
+    import transformers
+
+    rope = dict(rope_type="default", rope_theta=10000.0, mrope_section=[2, 3, 3])
+    text = _TEXT | dict(rope_parameters=rope) | overrides
+    output = "hidden_size" if family == "qwen2_vl" else "out_hidden_size"
+    tower = dict(depth=2, num_heads=2, **_TOWERS[family], **{output: text["hidden_size"]})
+    return transformers.AutoConfig.for_model(
+        family,
+        vision_config=tower | text.pop("vision_config", {}),
+        tie_word_embeddings=text.pop("tie_word_embeddings", False),
+        text_config=text,
+        vision_start_token_id=SPECIAL_TOKENS.index("<|vision_start|>"),
+        vision_end_token_id=SPECIAL_TOKENS.index("<|vision_end|>"),
+        vision_token_id=SPECIAL_TOKENS.index("<|vision_pad|>"),
+        image_token_id=SPECIAL_TOKENS.index("<|image_pad|>"),
+        video_token_id=SPECIAL_TOKENS.index("<|video_pad|>"),
+    )
+
+
+def save_tokenizer(folder):
+    """A byte-level BPE of at most `VOCAB_SIZE` tokens, with ChatML's template."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE,
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([_CORPUS], trainer)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = dict(
+        tokenizer_class="PreTrainedTokenizerFast",
+        eos_token="<|im_end|>",
+        pad_token="<|endoftext|>",
+        chat_template=CHAT_TEMPLATE,
+    )
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def edit_json(file, **changes):
+    """Set fields in a checkpoint's JSON file; `...` removes one."""
+    content = (json.loads(file.read_text()) if file.exists() else {}) | changes
+    file.unlink(missing_ok=True)  # It may be a link into the hub's cache.
+    file.write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))
+
+
+def reference_model(folder_or_name):
+    """transformers' float32 model, loaded again only if the checkpoint's files have changed."""
+    files = sorted(Path(folder_or_name).iterdir()) if os.path.isdir(folder_or_name) else []
+    return _load(str(folder_or_name), tuple(file.stat().st_mtime_ns for file in files))
+
+
+@functools.lru_cache(maxsize=8)
+def _load(name, stamps):
+    import torch
+    import transformers
+
+    sees = hasattr(transformers.AutoConfig.from_pretrained(name), "vision_config")
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    return auto.from_pretrained(name, dtype=torch.float32).eval()
+
+
+def reference_logprobs(folder_or_name, token_ids, **model_inputs) -> np.ndarray:
+    """[len, vocab]: row i is the distribution of the token that follows `token_ids[: i + 1]`."""
+    import torch
+
+    with torch.no_grad():
+        ids = torch.tensor([[int(token) for token in token_ids]])
+        logits = reference_model(folder_or_name)(input_ids=ids, **model_inputs).logits[0]
+    return logits.log_softmax(-1).numpy()
