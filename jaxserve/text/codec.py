@@ -1,0 +1,165 @@
+"""Text to token ids and back. Any thread may call any method."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from jaxserve.text import chat
+from jaxserve.text.vocabulary import Vocabulary, load_transformers_tokenizer, load_vocabulary
+from jaxserve.validation import check_text
+
+T = TypeVar("T")
+
+# Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards, in order.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class _PerToken(dict[int, T]):
+    """A table over the vocabulary, filled as it is read."""
+
+    def __init__(self, compute: Callable[[int], T]) -> None:
+        self._compute = compute
+
+    def __missing__(self, token: int) -> T:
+        value = self[token] = self._compute(int(token))
+        return value
+
+
+class Codec:
+    """A checkpoint's tokenizer. Ids that it lacks, as in a padded output layer, have no text."""
+
+    def __init__(
+        self, pipeline: Tokenizer, vocabulary: Vocabulary, source: str, revision: str | None
+    ) -> None:
+        pipeline.no_truncation()
+        pipeline.no_padding()
+        pipeline.encode_special_tokens = vocabulary.split_special_tokens
+        self.pipeline, self._vocabulary = pipeline, vocabulary
+        self._source, self._revision = source, revision
+
+        added = pipeline.get_added_tokens_decoder()
+        self.size = max(pipeline.get_vocab_size(False), max(added, default=0) + 1)
+        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        eos = vocabulary.special_tokens.get("eos_token")
+        self.eos_token_id: int | None = pipeline.token_to_id(eos) if eos else None
+
+        decoder = json.loads(pipeline.decoder.__getstate__()) if pipeline.decoder else {}
+        stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
+        self._byte_level, self._byte_fallback = "ByteLevel" in stages, "ByteFallback" in stages
+        self._bytes = _PerToken(self._spell)
+        self._plain_bytes = _PerToken(lambda t: b"" if t in self.special_ids else self._bytes[t])
+        self._texts = _PerToken(lambda token: self._bytes[token].decode(errors="replace"))
+
+    @classmethod
+    def load(cls, name_or_folder: str | os.PathLike[str], revision: str | None = None) -> Codec:
+        source = os.fspath(name_or_folder)
+        return cls(*load_vocabulary(source, revision), source, revision)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The transformers tokenizer, for callers. Changing it does not change the engine."""
+        return load_transformers_tokenizer(self._source, self._revision)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        text = check_text("prompt", text)
+        if len(text) < 1000:
+            return self.pipeline.encode(text, add_special_tokens=add_special_tokens).ids
+        # Only the batch call gives up the GIL, which the engine's thread needs.
+        return self.pipeline.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, ids: Sequence[int] | np.ndarray, skip_special_tokens: bool = True) -> str:
+        tokens = ids.tolist() if isinstance(ids, np.ndarray) else ids
+        return self.pipeline.decode(tokens, skip_special_tokens=skip_special_tokens)
+
+    def token_text(self, token: int) -> str:
+        """A token as it reads in mid-text. Part of a character reads as U+FFFD."""
+        return self._texts[token]
+
+    def token_bytes(self, skip_special_tokens: bool = False) -> Mapping[int, bytes]:
+        """From id to the UTF-8 bytes that the token adds in mid-text."""
+        return self._plain_bytes if skip_special_tokens else self._bytes
+
+    def opening_bytes(self, token: int) -> bytes:
+        """The bytes of a token that opens a text, where SentencePiece drops its leading space."""
+        data = self._bytes[token]
+        if self._byte_level or not data.startswith(b" "):
+            return data
+        return self.decode([token], skip_special_tokens=False).encode()
+
+    def _spell(self, token: int) -> bytes:
+        name = self.pipeline.id_to_token(token)
+        if name is None:
+            return b""
+        if self._byte_level:
+            try:
+                return bytes(_BYTE_OF_CHAR[char] for char in name)
+            except KeyError:  # an added token, stored as plain text
+                return name.encode()
+        if self._byte_fallback and (match := _FALLBACK_BYTE.fullmatch(name)):
+            return bytes.fromhex(match[1])
+        once, twice = (self.decode([token] * n, skip_special_tokens=False) for n in (1, 2))
+        return twice[len(once) :].encode()
+
+    def spellings(self, word: str) -> list[tuple[int, ...]]:
+        """The usual encodings of a bad word: with a leading space and without one."""
+        bare = word.lstrip(" ")
+        forms = [bare, f" {bare}"] if bare else [word]
+        found = [tuple(self.encode(form, add_special_tokens=False)) for form in forms]
+        if bare and not self._byte_level:
+            # SentencePiece puts a space before any text, so the bare form needs a line before it.
+            line, both = (self.encode(t, add_special_tokens=False) for t in ("\n", f"\n{bare}"))
+            if both[: len(line)] == line:
+                found.append(tuple(both[len(line) :]))
+        found = [ids for ids in dict.fromkeys(found) if ids]
+        if not found:
+            raise ValueError(f"bad_words: {word!r} has no tokens in this tokenizer; remove it")
+        # A spelling that ends with a shorter one is already banned by it.
+        return [ids for ids in found if not any(ids[1:][-len(o) :] == o for o in found)]
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> str:
+        """The prompt for a conversation. It has its special tokens: encode it without more."""
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise ValueError(f"chat_template_kwargs must be a dict; got {chat_template_kwargs!r}")
+        template = self._template(chat_template, bool(tools))
+        variables = {**self._vocabulary.special_tokens, **(chat_template_kwargs or {})}
+        return chat.render(
+            template, messages, tools, variables, add_generation_prompt, continue_final_message
+        )
+
+    def _template(self, given: str | None, has_tools: bool) -> str:
+        named = self._vocabulary.chat_templates
+        if given is not None:
+            template = named.get(check_text("chat_template", given), given)
+        elif has_tools and "tool_use" in named:
+            template = named["tool_use"]
+        elif "default" in named:
+            template = named["default"]
+        else:
+            raise ValueError("chat_template: this tokenizer has none; pass one, or send a prompt")
+        if has_tools and "tools" not in template:
+            raise ValueError(
+                "tools: this model's chat template would not show them to the model; "
+                "use a chat_template that does"
+            )
+        return template

@@ -1,0 +1,125 @@
+"""Read a checkpoint's tokenizer exactly as transformers does, without paying for it at every start.
+
+transformers does not simply open tokenizer.json: it rebuilds the pipeline from the tokenizer's
+class, which can change the ids, and it imports torch on the way. That takes seconds. So what it
+builds is kept on disk, under a hash of everything that it was built from.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+_FILES = (
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "tekken.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+)
+_FORMAT = 1
+
+
+@dataclass
+class Vocabulary:
+    """All that the engine uses of a transformers tokenizer, besides its `tokenizers` pipeline."""
+
+    special_tokens: dict[str, Any]  # such as {"eos_token": "</s>"}; chat templates read these
+    chat_templates: dict[str, str]  # by name; the usual one is "default"
+    split_special_tokens: bool
+
+
+def load_transformers_tokenizer(source: str, revision: str | None) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
+
+
+def load_vocabulary(source: str, revision: str | None) -> tuple[Tokenizer, Vocabulary]:
+    folder = _folder(source, revision)
+    files = sorted(path for name in _FILES for path in folder.glob(name) if path.is_file())
+    if not any(path.name.startswith(("tokenizer.", "vocab.", "tekken.")) for path in files):
+        raise ValueError(
+            f"tokenizer: {source} has no tokenizer files; name a folder that has them with "
+            "tokenizer=, or pass skip_tokenizer_init=True and send token ids"
+        )
+    saved = _cache_folder() / f"{_fingerprint(source, folder, files)}.jsonl"
+    try:
+        header, pipeline = saved.read_text(encoding="utf-8").split("\n", 1)
+        return Tokenizer.from_str(pipeline), Vocabulary(**json.loads(header))
+    except Exception:  # missing or damaged; `tokenizers` raises a bare Exception
+        pipeline, vocabulary = _build(source, revision, folder)
+    _save(saved, f"{json.dumps(asdict(vocabulary))}\n{pipeline}")
+    return Tokenizer.from_str(pipeline), vocabulary
+
+
+def _folder(source: str, revision: str | None) -> Path:
+    if Path(source).is_dir():
+        return Path(source)
+    from huggingface_hub import snapshot_download
+
+    try:
+        patterns = [*_FILES, "config.json"]
+        return Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
+    except Exception as error:
+        raise ValueError(f"tokenizer: {source!r} is no folder or hub model: {error}") from error
+
+
+def _build(source: str, revision: str | None, folder: Path) -> tuple[str, Vocabulary]:
+    try:
+        tokenizer = load_transformers_tokenizer(source, revision)
+        pipeline = tokenizer.backend_tokenizer.to_str()
+    except Exception as error:
+        raise ValueError(f"tokenizer: cannot load the one in {source}: {error}") from error
+    # A vision model keeps the template that knows about images in its processor's file.
+    templates = _read_json(folder / "chat_template.json").get("chat_template")
+    templates = templates or tokenizer.chat_template or {}
+    return pipeline, Vocabulary(
+        special_tokens=dict(tokenizer.special_tokens_map),
+        chat_templates={"default": templates} if isinstance(templates, str) else dict(templates),
+        split_special_tokens=bool(tokenizer.split_special_tokens),
+    )
+
+
+def _fingerprint(source: str, folder: Path, files: list[Path]) -> str:
+    config = _read_json(folder / "config.json")
+    # transformers picks the class by these, and for a few models by their hub name.
+    choice = [config.get(key) for key in ("model_type", "model_name", "tokenizer_class")]
+    name = None if Path(source).is_dir() else source
+    digest = hashlib.sha256(
+        repr((_FORMAT, version("transformers"), version("tokenizers"), name, choice)).encode()
+    )
+    for path in files:
+        digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()[:32]
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
+def _cache_folder() -> Path:
+    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(root) / "jaxserve" / "tokenizers"
+
+
+def _save(path: Path, text: str) -> None:
+    """Atomic, since the ranks of a trainer start together. A read-only disk only costs time."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = Path(scratch) / path.name
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(path)
