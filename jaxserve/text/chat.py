@@ -42,7 +42,7 @@ def render(
         raise ValueError(f"chat_template_kwargs may not set {', '.join(sorted(reserved))}")
     conversation = [_message(f"messages[{i}]", m, template) for i, m in enumerate(messages)]
     try:
-        (text,), _ = render_jinja_template(
+        rendered, _ = render_jinja_template(
             [conversation],
             tools=list(tools) if tools else None,
             chat_template=template,
@@ -52,7 +52,7 @@ def render(
         )
     except Exception as error:  # a template is a program, and can raise anything
         raise ValueError(f"messages: the chat template failed: {error}") from error
-    return text
+    return rendered[0]
 
 
 def _message(field: str, message: Any, template: str) -> dict[str, Any]:

@@ -58,6 +58,7 @@ class Codec:
         decoder = json.loads(pipeline.decoder.__getstate__()) if pipeline.decoder else {}
         stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
         self._byte_level, self._byte_fallback = "ByteLevel" in stages, "ByteFallback" in stages
+        self._whole_words = not decoder
         self._bytes = _PerToken(self._spell)
         self._plain_bytes = _PerToken(lambda t: b"" if t in self.special_ids else self._bytes[t])
         self._texts = _PerToken(lambda token: self._bytes[token].decode(errors="replace"))
@@ -104,9 +105,11 @@ class Codec:
             return b""
         if self._byte_level:
             try:
-                return bytes(_BYTE_OF_CHAR[char] for char in name)
+                return bytes(map(_BYTE_OF_CHAR.__getitem__, name))
             except KeyError:  # an added token, stored as plain text
                 return name.encode()
+        if self._whole_words:
+            return f" {name}".encode()
         if self._byte_fallback and (match := _FALLBACK_BYTE.fullmatch(name)):
             return bytes.fromhex(match[1])
         once, twice = (self.decode([token] * n, skip_special_tokens=False) for n in (1, 2))
