@@ -1,0 +1,110 @@
+"""Causal attention over paged keys and values. docs/kernels.md explains the design."""
+
+import importlib
+from dataclasses import dataclass
+from functools import cached_property
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxserve.ops.attention.merge import merge
+from jaxserve.ops.attention.sharing import order_rows
+from jaxserve.ops.attention.tiles import BLOCK, Tiling
+
+__all__ = ["Attention", "choose_kernel", "order_rows"]
+
+# Fastest first. Each is a module with `tiling` and `attend`.
+KERNELS = ("hopper", "ampere", "xla")
+
+
+def choose_kernel(
+    requested: str, device: jax.Device, dtype: DTypeLike, head_dim: int, group: int
+) -> str:
+    """The kernel to use: the one requested, or for "auto" the fastest that can run."""
+    if requested == "auto":
+        return next(k for k in KERNELS if not _obstacle(k, device, dtype, head_dim, group))
+    if requested not in KERNELS:
+        raise ValueError(
+            f"attention kernel {requested!r} is unknown: use 'auto' or one of {KERNELS}"
+        )
+    if obstacle := _obstacle(requested, device, dtype, head_dim, group):
+        raise ValueError(f"attention kernel {requested!r} needs {obstacle}: use 'auto'")
+    return requested
+
+
+def _obstacle(
+    kernel: str, device: jax.Device, dtype: DTypeLike, head_dim: int, group: int
+) -> str | None:
+    if kernel == "xla":
+        return None
+    # CPUs have no compute capability, and AMD's is a name such as "gfx942".
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    generation = int(major) if major.isdigit() else 0
+    if kernel == "hopper" and generation != 9:
+        return f"an NVIDIA GPU of compute capability 9, not {device.device_kind}"
+    if generation < 8:
+        return f"an NVIDIA GPU of compute capability 8 or more, not {device.device_kind}"
+    if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
+        return f"dtype bfloat16 or float16, not {jnp.dtype(dtype).name}"
+    if head_dim not in (64, 128):
+        return f"a head size of 64 or 128, not {head_dim}"
+    if group > 64:
+        return f"at most 64 query heads for each KV head, not {group}"
+    return None
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Attention for one compiled program, of `tokens` padded queries from at most `rows` rows."""
+
+    kernel: str
+    kv_heads: int
+    group: int
+    head_dim: int
+    page_size: int
+    tokens: int
+    rows: int
+
+    def __post_init__(self) -> None:
+        if self.page_size not in (16, 32, BLOCK):
+            raise ValueError(f"page_size={self.page_size} is not supported: use 16, 32 or 64")
+
+    @cached_property
+    def _module(self) -> ModuleType:
+        # On demand, because importing Pallas is slow and a CPU never needs it.
+        return importlib.import_module(f"{__name__}.{self.kernel}")
+
+    @cached_property
+    def tiling(self) -> Tiling:
+        return self._module.tiling(
+            self.tokens, self.rows, self.page_size, self.kv_heads, self.group
+        )
+
+    @property
+    def work_size(self) -> int:
+        return self.tiling.work_size
+
+    def plan(
+        self, starts: np.ndarray, stops: np.ndarray, table: np.ndarray, share: bool
+    ) -> np.ndarray:
+        """Plan a step on the host, for all its layers; returns int32 [work_size].
+
+        Row i brings the queries of positions starts[i] to stops[i] - 1 and holds the pages
+        table[i]. Rows are in the order that `order_rows` gives, and their queries are packed one
+        row after another. With `share`, pages that decoding rows have in common are read once.
+        """
+        return self.tiling.plan(starts, stops, table, share)
+
+    def __call__(
+        self, q: jax.Array, pages: jax.Array, table: jax.Array, work: jax.Array
+    ) -> jax.Array:
+        """Attend q [tokens, kv_heads, group, head_dim] to the pages in table [rows, max_pages].
+
+        The result has q's shape. That of a padding token may be anything, NaN included.
+        """
+        results = self._module.attend(self.tiling, q, pages, table, work)
+        _, sources = self.tiling.unpack(work)
+        return merge(results, sources, self.tiling.tile_tokens).astype(q.dtype)

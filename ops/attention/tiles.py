@@ -1,0 +1,145 @@
+"""Cut a step's attention into tiles, on the host.
+
+A tile is a few adjacent query tokens against one range of one row's keys. That one shape covers
+prefill (a row's next tokens), decode (one token), a long context split for parallelism (several
+tiles for one token) and a shared prefix (the tokens of several rows in one tile).
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxserve.ops.attention.sharing import common_keys, shared_prefixes
+
+BLOCK = 64  # Keys that a tile reads at a time: a whole number of pages of any size.
+
+
+class Tile(NamedTuple):
+    """One tile, or with arrays for fields, many. Eight int32 are one memory transaction."""
+
+    token: Any  # The first query, on the packed token axis.
+    tokens: Any  # How many queries. Zero ends the list.
+    row: Any  # Whose page table to follow.
+    start: Any  # The first key, at the start of a page.
+    stop: Any  # One past the last key.
+    position: Any  # The tile's query i sees the keys up to position + i.
+    part: Any  # Which of its queries' partial results this is.
+    level: Any  # How many shared prefixes lie before `start`.
+
+
+FIELDS = len(Tile._fields)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The static sizes that the planner and a compiled program agree on.
+
+    Only the first `rows` tokens, which include every decoding row's, can be in several tiles.
+    """
+
+    tokens: int
+    rows: int
+    page_size: int
+    tile_tokens: int  # Queries in a tile, at most.
+    parts: int  # Tiles that one query is in, at most. More than MAX_LEVELS.
+    spread: int  # Keys are split until no tile has more than 1 / spread of the work.
+
+    @property
+    def capacity(self) -> int:
+        """Tiles in the list: full ones, each row's last, shared ones, splits, and the end mark."""
+        return self.tokens // self.tile_tokens + 2 * self.rows + self.spread + 1
+
+    @property
+    def work_size(self) -> int:
+        return self.capacity * FIELDS + self.parts * self.rows
+
+    def unpack(self, work: Any) -> tuple[Any, Any]:
+        """Split work [work_size] into tiles [capacity, FIELDS] and sources [parts, rows].
+
+        A source is tile * tile_tokens + the query's place in that tile, or -1 for an unused part.
+        """
+        tiles, sources = work[: self.capacity * FIELDS], work[self.capacity * FIELDS :]
+        return tiles.reshape(-1, FIELDS), sources.reshape(self.parts, self.rows)
+
+    def plan(
+        self, starts: np.ndarray, stops: np.ndarray, table: np.ndarray, share: bool
+    ) -> np.ndarray:
+        """The work [work_size] for rows with queries starts..stops [n] and pages [n, width]."""
+        work = np.zeros(self.work_size, np.int32)
+        listed, sources = self.unpack(work)
+        sources[:] = -1
+        if len(starts) == 0:
+            return work
+        spans = self._spans(starts, stops, table, share)
+        tiles = self._split_keys(self._split_queries(spans))
+        # Longest first, so that the short tiles fill the gaps at the end.
+        tiles = tiles[:, np.argsort(Tile(*tiles).start - Tile(*tiles).stop, kind="stable")]
+        listed[: tiles.shape[1]] = tiles.T
+
+        tile = Tile(*tiles)
+        index, place = _enumerate(np.minimum(tile.tokens, np.maximum(self.rows - tile.token, 0)))
+        sources[tile.part[index], tile.token[index] + place] = index * self.tile_tokens + place
+        return work
+
+    def _spans(
+        self, starts: np.ndarray, stops: np.ndarray, table: np.ndarray, share: bool
+    ) -> np.ndarray:
+        """Tiles [FIELDS, spans] of unlimited size: one for each row and each shared prefix."""
+        counts = stops - starts
+        spans = np.zeros((FIELDS, len(counts)), np.int32)
+        own = Tile(*spans)
+        own.token[:], own.tokens[:] = counts.cumsum() - counts, counts
+        own.row[:], own.stop[:], own.position[:] = np.arange(len(counts)), stops, starts
+
+        decoding = np.count_nonzero(counts == 1)
+        if not share or decoding < 2:
+            return spans
+        common = common_keys(starts[:decoding], table[:decoding], self.page_size)
+        covered, levels = [0] * len(counts), [0] * len(counts)
+        shared = []
+        for row, count, keys in shared_prefixes(common, self.tile_tokens, self.rows):
+            shared += row, count, row, covered[row], keys, keys, 0, levels[row]
+            covered[row : row + count] = [keys] * count
+            levels[row : row + count] = [levels[row] + 1] * count
+        own.start[:], own.level[:] = covered, levels
+        return np.concatenate([np.array(shared, np.int32).reshape(-1, FIELDS).T, spans], axis=1)
+
+    def _split_queries(self, spans: np.ndarray) -> np.ndarray:
+        counts = Tile(*spans).tokens
+        if counts.max() <= self.tile_tokens:
+            return spans
+        index, place = _enumerate(-(-counts // self.tile_tokens))
+        tiles = spans[:, index]
+        tile, skipped = Tile(*tiles), place * self.tile_tokens
+        tile.token[:] += skipped
+        tile.position[:] += skipped
+        tile.tokens[:] = np.minimum(tile.tokens - skipped, self.tile_tokens)
+        tile.stop[:] = np.minimum(tile.stop, tile.position + tile.tokens)
+        return tiles
+
+    def _split_keys(self, whole: np.ndarray) -> np.ndarray:
+        tile = Tile(*whole)
+        blocks = (tile.stop - tile.start + (BLOCK - 1)) // BLOCK
+        mergeable = tile.token + tile.tokens <= self.rows
+        longest = int((tile.stop * mergeable).max())
+        spare_parts = self.parts - int(tile.level.max())
+        limit = max(-(-int(blocks.sum()) // self.spread), -(-longest // (BLOCK * spare_parts)))
+        # This grows along a row by at least the pieces of each range, and stays under `parts`.
+        tile.part[:] = tile.level + tile.start // (limit * BLOCK)
+        pieces = np.where(mergeable, (blocks + (limit - 1)) // limit, 1)
+        if pieces.max() == 1:
+            return whole
+        index, place = _enumerate(pieces)
+        tiles, blocks, pieces = whole[:, index], blocks[index], pieces[index]
+        tile = Tile(*tiles)
+        tile.stop[:] = np.minimum(tile.stop, tile.start + blocks * (place + 1) // pieces * BLOCK)
+        tile.start[:] += blocks * place // pieces * BLOCK
+        tile.part[:] += place
+        return tiles
+
+
+def _enumerate(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Every (i, j) with j < counts[i], as two arrays."""
+    index = np.arange(len(counts)).repeat(counts)
+    return index, np.arange(len(index)) - (counts.cumsum() - counts)[index]

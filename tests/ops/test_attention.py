@@ -1,0 +1,150 @@
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxserve.ops import kv
+from jaxserve.ops.attention import Attention, choose_kernel, order_rows
+from jaxserve.ops.attention.tiles import Tile, Tiling
+from tests.ops.attention_cases import lay_out, prefix, random_forest, row, worst_error
+
+CASES = {
+    "one key": [row(1)],
+    "page edges": [row(n) for n in (15, 16, 17, 63, 64, 65, 128, 129)],
+    "prefill": [row(33, 33), row(2, 2), row(29, 29)],
+    "chunks among decodes": [row(200, 37), row(5), row(70, 9), row(300)],
+    "samples": [prefix(150, *[row(n) for n in range(1, 12)]), row(40)],
+    "nested": [prefix(200, prefix(130, row(1), row(70)), prefix(260, row(3), row(9)), row(4, 3))],
+}
+
+
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize("case", CASES)
+def test_xla_matches_dense_attention(case, share):
+    attention = Attention("xla", 2, 3, 8, page_size=16, tokens=64, rows=16)
+    batch = lay_out(CASES[case], 16)
+    assert worst_error(attention, batch, np.float32, share, pool=64, width=32) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "page_size, tokens, dtype, tolerance", [(32, 1, np.float32, 1e-5), (64, 8, jnp.bfloat16, 5e-3)]
+)
+def test_xla_with_other_pages_and_types(page_size, tokens, dtype, tolerance):
+    attention = Attention("xla", 1, 7, 16, page_size, tokens, rows=tokens)
+    batch = lay_out([prefix(200, *[row(9 * n + 1) for n in range(tokens)])], page_size)
+    assert worst_error(attention, batch, dtype) < tolerance
+
+
+def test_xla_memory_does_not_grow_with_the_context():
+    attention = Attention("xla", 2, 3, 8, page_size=16, tokens=16, rows=16)
+
+    def temporary_bytes(width):
+        q = jax.ShapeDtypeStruct((16, 2, 3, 8), np.float32)
+        pages = jax.ShapeDtypeStruct(kv.pages_shape(16 * width, 2, 16, 8), np.float32)
+        table, work = np.zeros((16, width), np.int32), np.zeros(attention.work_size, np.int32)
+        compiled = jax.jit(attention).lower(q, pages, table, work).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(4096) == temporary_bytes(16)
+
+
+def planned_tiles(tiling, batch, share=True):
+    tiles, sources = tiling.unpack(tiling.plan(batch.starts, batch.stops, batch.table, share))
+    assert not tiles[-1].any()
+    return [Tile(*tile) for tile in tiles.tolist() if Tile(*tile).tokens], sources
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_each_query_meets_each_of_its_keys_once(seed):
+    rng = np.random.default_rng(seed)
+    page_size = int(rng.choice([16, 32, 64]))
+    forest = random_forest(rng, int(rng.integers(1, 40)), int(rng.choice([20, 300, 900])))
+    batch = lay_out(forest, page_size, seed)
+    rows = min(batch.tokens, len(batch.starts) + int(rng.choice([0, 30])))
+    tile_tokens, parts, spread = (int(rng.choice(x)) for x in ([1, 2, 9, 64], [4, 32], [1, 200]))
+    tiling = Tiling(batch.tokens, rows, page_size, tile_tokens, parts, spread)
+    tiles, sources = planned_tiles(tiling, batch)
+
+    owner = np.arange(len(batch.starts)).repeat(batch.stops - batch.starts)
+    position = np.concatenate(
+        [np.arange(a, b) for a, b in zip(batch.starts, batch.stops, strict=True)]
+    )
+    met = np.zeros((batch.tokens, batch.stops.max()), np.int8)
+    expected_sources = np.full_like(sources, -1)
+    for index, tile in enumerate(tiles):
+        assert tile.tokens <= tile_tokens and tile.start % page_size == 0
+        assert tile.start < tile.stop <= batch.stops[tile.row]
+        held = slice(tile.start // page_size, -(-tile.stop // page_size))
+        for place, token in enumerate(range(tile.token, tile.token + tile.tokens)):
+            assert (batch.table[owner[token], held] == batch.table[tile.row, held]).all()
+            met[token, tile.start : min(tile.stop, tile.position + place + 1)] += 1
+            if token < rows:
+                assert expected_sources[tile.part, token] == -1
+                expected_sources[tile.part, token] = index * tile_tokens + place
+            else:
+                assert tile.start == 0 and tile.stop > position[token]
+    assert (met == (np.arange(met.shape[1]) <= position[:, None])).all()
+    assert (sources == expected_sources).all() and (sources[0] >= 0).all()
+
+
+def keys_read(forest, share=True):
+    batch = lay_out(forest, 32)
+    tiling = Tiling(batch.tokens, batch.tokens, 32, tile_tokens=9, parts=8, spread=64)
+    return sum(tile.stop - tile.start for tile in planned_tiles(tiling, batch, share)[0])
+
+
+def test_shared_pages_are_read_once():
+    groups = [prefix(1024, *[row(10)] * 8)] * 4
+    assert keys_read(groups) == 4 * 1024 + 32 * 10
+    assert keys_read(groups, share=False) == 32 * 1034
+    beams = prefix(256, row(5), row(5))
+    nested = prefix(512, prefix(320, beams, beams), prefix(320, beams, beams))
+    assert keys_read([nested]) == 512 + 2 * 320 + 4 * 256 + 8 * 5
+
+
+def test_a_prefix_too_short_to_pay_is_not_shared():
+    assert keys_read([prefix(32, row(100), row(100))]) == 2 * 132
+
+
+def test_one_long_row_is_split_evenly():
+    tiling = Tiling(1, 1, 32, tile_tokens=9, parts=32, spread=64)
+    tiles, _ = planned_tiles(tiling, lay_out([row(32768)], 32))
+    assert [tile.stop - tile.start for tile in tiles] == [1024] * 32
+
+
+def test_order_rows_puts_decodes_first_and_relatives_together():
+    table = np.array([[7, 1, 0], [3, 4, 5], [7, 2, 0], [3, 9, 0], [7, 1, 6], [3, 4, 8]], np.int32)
+    assert order_rows(np.array([1, 1, 1, 5, 1, 1]), table).tolist() == [1, 5, 0, 4, 2, 3]
+
+
+def card(capability):
+    return SimpleNamespace(compute_capability=capability, device_kind=f"a {capability} card")
+
+
+@pytest.mark.parametrize(
+    "device, dtype, head_dim, kernel",
+    [
+        (card("9.0"), jnp.bfloat16, 128, "hopper"),
+        (card("8.0"), jnp.float16, 64, "ampere"),
+        (card("12.0"), jnp.bfloat16, 128, "ampere"),
+        (card("7.5"), jnp.float16, 128, "xla"),
+        (card("gfx942"), jnp.bfloat16, 128, "xla"),
+        (card("9.0"), jnp.float32, 128, "xla"),
+        (card("9.0"), jnp.bfloat16, 96, "xla"),
+        (jax.devices("cpu")[0], jnp.bfloat16, 128, "xla"),
+    ],
+)
+def test_auto_chooses_by_card_and_shape(device, dtype, head_dim, kernel):
+    assert choose_kernel("auto", device, dtype, head_dim, 7) == kernel
+
+
+def test_a_forced_kernel_is_honoured_or_refused():
+    assert choose_kernel("ampere", card("9.0"), jnp.bfloat16, 128, 7) == "ampere"
+    with pytest.raises(ValueError, match=r"'hopper' needs .* capability 9, not a 8\.0 card"):
+        choose_kernel("hopper", card("8.0"), jnp.bfloat16, 128, 7)
+    with pytest.raises(ValueError, match="not float32"):
+        choose_kernel("ampere", card("8.0"), jnp.float32, 128, 7)
+    with pytest.raises(ValueError, match="'flash' is unknown"):
+        choose_kernel("flash", card("9.0"), jnp.bfloat16, 128, 7)
