@@ -1,0 +1,129 @@
+"""The options of an engine."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import numbers
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+CHOICES: dict[str, tuple[Any, ...]] = {
+    "dtype": ("auto", "bfloat16", "float16", "float32"),
+    "load_format": ("auto", "dummy"),
+    "block_size": (16, 32, 64),
+    "logprobs_mode": ("raw_logprobs", "temperature_logprobs", "processed_logprobs"),
+    "attention_kernel": ("auto", "hopper", "ampere", "xla"),
+}
+_RANGES = {
+    "max_model_len": (1, 2**24),
+    "max_num_seqs": (1, 4096),
+    "max_num_batched_tokens": (1, 16384),
+    "kv_cache_memory_bytes": (1, 2**50),
+    "num_gpu_blocks_override": (1, 2**24),
+    "seed": (-(2**63), 2**64 - 1),
+    "max_logprobs": (0, 1024),
+    "tensor_parallel_size": (1, 1),
+}
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+# vLLM options that mean nothing here, accepted so that a port needs no edits.
+WITHOUT_EFFECT = ("enforce_eager", "swap_space", "disable_log_stats", "trust_remote_code")
+
+
+def _option(default: Any, help: str) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help})
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """The keyword arguments of `LLM` and `AsyncLLM`, and the flags of the command line."""
+
+    model: str
+    tokenizer: str | None = _option(None, "hub name or folder of the tokenizer, if not the model's")
+    revision: str | None = _option(None, "branch, tag or commit of a hub model")
+    dtype: str = _option("auto", "auto is bfloat16 on a GPU and float32 on a CPU")
+    load_format: str = _option("auto", "dummy draws random weights instead of reading them")
+    max_model_len: int | None = _option(None, "longest sequence, prompt and output together")
+    max_num_seqs: int = _option(256, "most sequences running at once")
+    max_num_batched_tokens: int | None = _option(
+        None, "most tokens in a step: 8192 on a GPU and 512 on a CPU unless given"
+    )
+    gpu_memory_utilization: float = _option(0.9, "ceiling on our share of the card's memory")
+    kv_cache_memory_bytes: int | None = _option(None, "size of the KV pages, in bytes")
+    block_size: int = _option(32, "tokens in a KV page")
+    num_gpu_blocks_override: int | None = _option(None, "number of KV pages")
+    enable_prefix_caching: bool = _option(True, "reuse the pages of earlier, equal prefixes")
+    seed: int | None = _option(None, "seeds the requests that bring no seed of their own")
+    max_logprobs: int = _option(20, "most alternatives that a request may ask logprobs for")
+    logprobs_mode: str = _option("raw_logprobs", "which distribution sampled logprobs describe")
+    enable_sleep_mode: bool = _option(False, "check at start-up that sleep can free GPU memory")
+    tensor_parallel_size: int = _option(1, "devices that share the model")
+    devices: str | Sequence[int] | None = _option(None, "cpu, gpu, or the numbers of GPUs")
+    skip_tokenizer_init: bool = _option(False, "work on token ids alone")
+    attention_kernel: str = _option("auto", "auto chooses by the card's compute capability")
+    shared_prefix_attention: bool = _option(True, "read pages held by several sequences once")
+    async_scheduling: bool = _option(True, "plan the next step while the device runs this one")
+
+    @classmethod
+    def from_options(cls, model: str | os.PathLike[str], **options: Any) -> EngineConfig:
+        """Builds a config from what a user passed, refusing by name whatever is unknown."""
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in options:
+            if name not in known and name not in WITHOUT_EFFECT:
+                close = difflib.get_close_matches(name, known, n=1)
+                hint = f"; did you mean {close[0]}?" if close else ""
+                raise ValueError(f"{name} is not an option of jaxserve{hint}")
+        return cls(model, **{k: v for k, v in options.items() if k in known})  # type: ignore[arg-type]
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                object.__setattr__(self, field.name, _checked(field.name, str(field.type), value))
+        if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
+            raise ValueError("give kv_cache_memory_bytes or num_gpu_blocks_override, not both")
+
+
+def _checked(name: str, kind: str, value: Any) -> Any:
+    """The value of one option in its normal form."""
+
+    def require(condition: bool, expected: str) -> None:
+        if not condition:
+            raise ValueError(f"{name} must be {expected}, not {value!r}")
+
+    if name == "dtype":
+        # Trainers pass torch.bfloat16 or jnp.bfloat16 as readily as the name.
+        spelled = getattr(value, "__name__", str(value)).removeprefix("torch.")
+        value = _DTYPE_ALIASES.get(spelled, spelled)
+    if name in CHOICES:
+        require(value in CHOICES[name], f"one of {', '.join(map(str, CHOICES[name]))}")
+        return CHOICES[name][CHOICES[name].index(value)]
+    if name in _RANGES:
+        low, high = _RANGES[name]
+        require(_is_integer(value) and low <= value <= high, f"an integer from {low} to {high}")
+        return int(value)
+    if name == "gpu_memory_utilization":
+        require(isinstance(value, numbers.Real) and 0 < float(value) <= 1, "above 0 and at most 1")
+        return float(value)
+    if name == "devices":
+        if value in ("cpu", "gpu"):
+            return value
+        listed = isinstance(value, list | tuple) and len(value) == len(set(value)) > 0
+        require(
+            listed and all(_is_integer(number) and number >= 0 for number in value),
+            '"cpu", "gpu" or a list of distinct GPU numbers',
+        )
+        return tuple(map(int, value))
+    if kind == "bool":
+        require(isinstance(value, bool), "True or False")
+    elif kind.startswith("str"):
+        require(isinstance(value, str | os.PathLike) and value != "", "a name or a path")
+        return os.fspath(value)
+    return value
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)

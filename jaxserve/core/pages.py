@@ -1,0 +1,119 @@
+"""The pool of KV pages, and the leases through which sequences hold them."""
+
+from __future__ import annotations
+
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from jaxserve.core.prefix_cache import PrefixCache
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    pages: array[int]
+    length: int  # tokens in the pages, counting those that a planned step will write
+
+
+class PagePool:
+    """The only place where a reference count changes. Every operation is all or nothing."""
+
+    def __init__(self, total: int, page_size: int) -> None:
+        self.total, self.page_size = total, page_size
+        self.cache = PrefixCache()
+        self._references = [0] * total
+        self._blank = list(reversed(range(total)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # unleased but cached, oldest first
+        self._copies: dict[int, int] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def is_leased(self, page: int) -> bool:
+        return self._references[page] > 0
+
+    def open(self, cached: Iterable[int] = ()) -> Lease:
+        """Starts a lease on full pages that the prefix cache found."""
+        pages = array("i", cached)
+        for page in pages:
+            self._idle.pop(page, None)
+            self._references[page] += 1
+        return Lease(pages, len(pages) * self.page_size)
+
+    def fork(self, lease: Lease, length: int) -> Lease:
+        """A second lease on the first `length` tokens. Nothing is copied until one is written."""
+        pages = lease.pages[: self.pages_for(length)]
+        for page in pages:
+            self._references[page] += 1
+        return Lease(pages, length)
+
+    def extend(self, lease: Lease, length: int) -> bool:
+        """Makes the lease the sole holder of room up to `length`, or returns False."""
+        if length <= lease.length:
+            return True
+        pages = lease.pages
+        ends_mid_page = lease.length % self.page_size != 0
+        must_copy = ends_mid_page and self._references[pages[-1]] > 1
+        missing = self.pages_for(length) - len(pages)
+        if must_copy or missing:
+            if must_copy + missing > self.available:
+                return False
+            if must_copy:
+                shared, pages[-1] = pages[-1], self._take()
+                self._references[shared] -= 1
+                # The device does a step's copies at once, so a copy of a copy reads the original.
+                self._copies[pages[-1]] = self._copies.get(shared, shared)
+        if ends_mid_page:
+            # A fork may be left alone with a page that its parent went on to fill and list.
+            self.cache.forget(pages[-1])
+        for _ in range(missing):
+            pages.append(self._take())
+        lease.length = length
+        return True
+
+    def close(self, lease: Lease) -> None:
+        # Backwards, so that a cached prefix is reused from its end and the rest stays reachable.
+        for page in reversed(lease.pages):
+            self._references[page] -= 1
+            if self._references[page] == 0:
+                if page in self.cache:
+                    self._idle[page] = None
+                else:
+                    self._blank.append(page)
+        lease.pages, lease.length = array("i"), 0
+
+    def take_copies(self) -> dict[int, int]:
+        """The copies, from each target page to its source, that must precede the next writes."""
+        copies, self._copies = self._copies, {}
+        return copies
+
+    def clear_cache(self) -> None:
+        self.cache = PrefixCache()
+        self._blank += self._idle
+        self._idle.clear()
+
+    def audit(self, leases: Iterable[Lease]) -> None:
+        """Recounts every reference from the given leases, which must be all there are."""
+        held: Counter[int] = Counter()
+        for lease in leases:
+            assert len(lease.pages) == self.pages_for(lease.length), "a lease has the wrong size"
+            held.update(lease.pages)
+        assert self._references == [held[page] for page in range(self.total)], "a count is wrong"
+        places = sorted([*held, *self._blank, *self._idle])
+        assert places == list(range(self.total)), "a page is lost, or in two places"
+        assert all(page in self.cache for page in self._idle), "an idle page is not cached"
+        assert not any(page in self.cache for page in self._blank), "a blank page is cached"
+
+    def _take(self) -> int:
+        if self._blank:
+            page = self._blank.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+            self.cache.forget(page)
+        self._references[page] = 1
+        return page
