@@ -1,1 +1,55 @@
-"""An LLM inference engine in JAX."""
+"""An LLM and vision-language inference engine in JAX.
+
+`__all__` is the public surface. Importing it loads neither JAX nor a tokenizer library.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxserve.errors import EngineAsleepError, EngineDeadError, EngineError
+from jaxserve.inputs import TextPrompt, TokensPrompt
+from jaxserve.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    CompletionOutput,
+    ContinuationScore,
+    Logprob,
+    Logprobs,
+    RequestOutput,
+    Stats,
+)
+from jaxserve.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
+
+if TYPE_CHECKING:
+    from jaxserve.async_llm import AsyncLLM
+    from jaxserve.llm import LLM
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
+    "CompletionOutput",
+    "ContinuationScore",
+    "EngineAsleepError",
+    "EngineDeadError",
+    "EngineError",
+    "Logprob",
+    "Logprobs",
+    "RequestOutput",
+    "SamplingParams",
+    "Stats",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
+]
+
+_ON_DEMAND = {"LLM": "jaxserve.llm", "AsyncLLM": "jaxserve.async_llm"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module 'jaxserve' has no attribute {name!r}")
+    return getattr(importlib.import_module(_ON_DEMAND[name]), name)

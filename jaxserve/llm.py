@@ -1,0 +1,168 @@
+"""The in-process API."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from tqdm.auto import tqdm
+
+from jaxserve.config import EngineConfig
+from jaxserve.core.request import Request
+from jaxserve.engine import Engine
+from jaxserve.inputs import PromptType
+from jaxserve.outputs import BeamSearchOutput, ContinuationScore, RequestOutput, Stats
+from jaxserve.runtime.memory import MemoryPlan
+from jaxserve.sampling_params import BeamSearchParams, SamplingParams
+from jaxserve.scoring import Tokens, continuation_prompts, continuation_score
+
+log = logging.getLogger("jaxserve")
+
+
+class LLM:
+    """A model, ready to generate. `options` are the fields of `EngineConfig`.
+
+    Calls from several threads are served one after another.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._engine = Engine(EngineConfig.from_options(model, **options))
+        self._lock = threading.RLock()
+
+    def generate(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Completes each prompt, with one params object for all or one each. Order is kept."""
+        prompts = _listed("prompts", prompts)
+        params = self._engine.default_params() if sampling_params is None else sampling_params
+        each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
+        if any(isinstance(one, BeamSearchParams) for one in each):
+            raise ValueError("sampling_params is a BeamSearchParams; call beam_search with it")
+        return self._run(self._engine.prepare(prompts, each), use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Any],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool = True,
+        *,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> list[RequestOutput]:
+        """Answers one conversation (a list of messages), or a list of them."""
+        many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
+        prompts: list[Any] = [
+            self._engine.chat_prompt(
+                conversation,
+                tools=tools,
+                chat_template=chat_template,
+                chat_template_kwargs=chat_template_kwargs,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+            )
+            for conversation in (messages if many else [messages])
+        ]
+        return self.generate(prompts, sampling_params, use_tqdm)
+
+    def beam_search(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        params: BeamSearchParams,
+        use_tqdm: bool = False,
+    ) -> list[BeamSearchOutput]:
+        if not isinstance(params, BeamSearchParams):
+            raise ValueError(f"params must be a BeamSearchParams, not {type(params).__name__}")
+        prompts = _listed("prompts", prompts)
+        return self._run(self._engine.prepare(prompts, [params] * len(prompts)), use_tqdm)
+
+    def score_continuations(
+        self, contexts: Sequence[Tokens], continuations: Sequence[Tokens], use_tqdm: bool = True
+    ) -> list[ContinuationScore]:
+        """Scores each continuation after its context. Both may be text or token ids.
+
+        A context that occurs several times, or a prefix common to several, is computed once.
+        """
+        prompts, starts = continuation_prompts(self._engine.intake, contexts, continuations)
+        params = SamplingParams(max_tokens=0, prompt_logprobs=0, temperature=0, detokenize=False)
+        outputs = self.generate(prompts, params, use_tqdm)
+        return [continuation_score(*pair) for pair in zip(outputs, starts, strict=True)]
+
+    def _run(self, requests: list[Request], use_tqdm: bool) -> list[Any]:
+        engine, outputs = self._engine, {}
+        with self._lock, tqdm(total=len(requests), unit="prompt", disable=not use_tqdm) as progress:
+            before = engine.scheduler.counts.generated_tokens
+            try:
+                engine.add(requests)
+                while engine.busy:
+                    # Outputs are built as requests end, while the device is busy with the rest.
+                    for request in engine.step():
+                        if request.finished:
+                            outputs[request.id] = self._finished(request)
+                            tokens = engine.scheduler.counts.generated_tokens - before
+                            progress.set_postfix(tokens=tokens, refresh=False)
+                            progress.update()
+            except BaseException:
+                for request in requests:
+                    engine.abort(request)
+                raise
+        return [outputs[request.id] for request in requests]
+
+    def _finished(self, request: Request) -> RequestOutput | BeamSearchOutput:
+        errors = [seq.stop_reason for seq in request.sequences if seq.finish_reason == "error"]
+        if errors:
+            log.warning("Request %s failed: %s", request.id, errors[0])
+        return self._engine.beam_output(request) if request.beams else self._engine.output(request)
+
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer."""
+        return self._engine.intake.codec("get_tokenizer").tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What `generate` uses when it is given no params: the checkpoint's own settings."""
+        return self._engine.default_params()
+
+    def reset_prefix_cache(self) -> None:
+        with self._lock:
+            self._engine.reset_prefix_cache()
+
+    def stats(self) -> Stats:
+        with self._lock:
+            return self._engine.stats()
+
+    @property
+    def memory_plan(self) -> MemoryPlan:
+        return self._engine.memory_plan
+
+    @property
+    def max_model_len(self) -> int:
+        return self._engine.max_model_len
+
+    def close(self) -> None:
+        """Frees the device's memory. The object cannot be used afterwards."""
+        with self._lock:
+            self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _listed(field: str, prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    try:
+        return list(prompts)
+    except TypeError:
+        kind = type(prompts).__name__
+        raise ValueError(f"{field} must be a prompt or a list of prompts, not {kind}") from None

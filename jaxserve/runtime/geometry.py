@@ -1,0 +1,133 @@
+"""Every size that a compiled program depends on. All else about a step is data."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxserve.config import EngineConfig
+from jaxserve.models.config import ModelConfig
+from jaxserve.ops import kv
+from jaxserve.ops.attention import Attention, choose_kernel
+from jaxserve.ops.logits import BLOCK
+
+# A step is padded to the next bucket. Up to about 128 tokens a GPU is busy reading weights and
+# padding is nearly free; past that it costs in proportion. A CPU compiles slowly, so it gets few.
+_GPU_TOKENS = (1, 8, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
+_GPU_ROWS = (8, 64, 128, 256, 512, 1024, 2048)
+_CPU_TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    model: ModelConfig
+    device: jax.Device
+    dtype: Any
+    kernel: str
+    page_size: int
+    max_model_len: int
+    max_sequences: int
+    max_tokens: int
+    max_logprobs: int
+    logprobs_mode: str
+    pages: int = 0  # the memory plan sets this
+
+    @classmethod
+    def resolve(cls, config: EngineConfig, model: ModelConfig, device: jax.Device) -> Geometry:
+        on_gpu = device.platform == "gpu"
+        default_dtype = "bfloat16" if on_gpu else "float32"
+        dtype = jnp.dtype(default_dtype if config.dtype == "auto" else config.dtype)
+        max_model_len = config.max_model_len or model.max_length
+        model.check_length(max_model_len)
+        kernel = choose_kernel(
+            config.attention_kernel, device, dtype, model.head_dim, model.group_size
+        )
+        return cls(
+            model,
+            device,
+            dtype,
+            kernel,
+            page_size=config.block_size,
+            max_model_len=max_model_len,
+            max_sequences=config.max_num_seqs,
+            max_tokens=config.max_num_batched_tokens or (8192 if on_gpu else 512),
+            max_logprobs=min(config.max_logprobs, model.vocab_size),
+            logprobs_mode=config.logprobs_mode,
+        )
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.platform == "gpu"
+
+    @property
+    def sharding(self) -> jax.sharding.Sharding:
+        return jax.sharding.SingleDeviceSharding(self.device)
+
+    @property
+    def table_width(self) -> int:
+        """Pages in the longest sequence."""
+        return -(-self.max_model_len // self.page_size)
+
+    @property
+    def padded_vocab(self) -> int:
+        return self.model.vocab_size + -self.model.vocab_size % BLOCK
+
+    @property
+    def page_bytes(self) -> int:
+        """One page's keys and values in all layers, and its token ids."""
+        layer = math.prod(self.kv_shape[1:]) * self.dtype.itemsize
+        return self.model.num_layers * layer + 4 * self.page_size
+
+    @property
+    def kv_shape(self) -> tuple[int, ...]:
+        model = self.model
+        return kv.pages_shape(self.pages, model.num_kv_heads, self.page_size, model.head_dim)
+
+    @cached_property
+    def token_buckets(self) -> tuple[int, ...]:
+        """Sizes of the forward program."""
+        return _up_to(_GPU_TOKENS if self.on_gpu else _CPU_TOKENS, self.max_tokens)
+
+    @cached_property
+    def row_buckets(self) -> tuple[int, ...]:
+        """Sizes of the programs that work on one row a sequence."""
+        most = min(self.max_sequences, self.max_tokens)
+        return _up_to(_GPU_ROWS if self.on_gpu else _CPU_TOKENS, most)
+
+    @property
+    def score_buckets(self) -> tuple[int, ...]:
+        """Sizes of the program for prompt logprobs, which runs as often as a step needs."""
+        sizes = (128, 512, 2048) if self.on_gpu else (16, 256)
+        return sizes[: bisect.bisect_left(sizes, self.max_tokens) + 1]
+
+    @property
+    def score_chunk(self) -> int:
+        """Prompt positions whose logits exist at once."""
+        return min(1024 if self.on_gpu else 128, self.score_buckets[-1])
+
+    def attention(self, tokens: int) -> Attention:
+        model, rows = self.model, min(tokens, self.max_sequences)
+        return Attention(
+            self.kernel,
+            model.num_kv_heads,
+            model.group_size,
+            model.head_dim,
+            self.page_size,
+            tokens,
+            rows,
+        )
+
+
+def bucket(buckets: Sequence[int], size: int) -> int:
+    return buckets[bisect.bisect_left(buckets, size)]
+
+
+def _up_to(sizes: Sequence[int], most: int) -> tuple[int, ...]:
+    return (*(size for size in sizes if size < most), most)

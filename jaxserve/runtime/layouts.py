@@ -1,0 +1,64 @@
+"""The inputs of the programs. Each is one flat int32 buffer, so that it takes one transfer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+
+from jaxserve.runtime.geometry import Geometry
+
+EDITS_PER_ROW = 256  # in one call; a longer list takes several
+
+
+class Layout:
+    """Names the parts of a buffer, alike for the host that fills it and the device that reads."""
+
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], floats: Collection[str] = ()) -> None:
+        self._fields, size = [], 0
+        for name, shape in shapes.items():
+            self._fields.append((name, slice(size, size + math.prod(shape)), shape, name in floats))
+            size += math.prod(shape)
+        self.shape = jax.ShapeDtypeStruct((size,), np.int32)
+
+    def new(self) -> tuple[np.ndarray, SimpleNamespace]:
+        """Zeros, and views to fill. Always fresh: a step in flight may be reading the last one."""
+        buffer = np.zeros(self.shape.shape, np.int32)
+        return buffer, self.read(buffer)
+
+    def read(self, buffer: np.ndarray | jax.Array) -> SimpleNamespace:
+        return SimpleNamespace(
+            **{
+                name: (buffer[span].view(np.float32) if is_float else buffer[span]).reshape(shape)
+                for name, span, shape, is_float in self._fields
+            }
+        )
+
+
+def tokens_layout(geometry: Geometry, tokens: int) -> Layout:
+    attention = geometry.attention(tokens)
+    return Layout(
+        {
+            "tokens": (tokens,),  # -1 - row for a token that the previous step drew
+            "slots": (tokens,),  # page * page_size + offset; past the end means "do not write"
+            "positions": (geometry.model.position_axes, tokens),
+            "is_image": (tokens if geometry.model.vision else 0,),
+            "table": (attention.rows, geometry.table_width),
+            "work": (attention.work_size,),
+        }
+    )
+
+
+def draws_layout(rows: int) -> Layout:
+    floats = ("temperature", "top_p", "min_p_reach")
+    integers = ("hidden_row", "latest", "position", "greedy", "top_k")
+    return Layout(dict.fromkeys(integers + floats, (rows,)) | {"key": (rows, 2)}, floats)
+
+
+def penalties_layout(geometry: Geometry, rows: int) -> Layout:
+    floats = ("repetition", "presence", "frequency")
+    shapes = dict.fromkeys(("prompt_length", "length", *floats), (rows,))
+    return Layout({**shapes, "table": (rows, geometry.table_width)}, floats)

@@ -1,0 +1,167 @@
+"""The memory plan: every claim on the device is counted, and the pages get what is left."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxserve.config import EngineConfig
+from jaxserve.runtime.cuda import Card
+from jaxserve.runtime.geometry import Geometry
+from jaxserve.runtime.programs import Programs
+
+GIB = 2**30
+# What the driver counts as ours beyond JAX's arrays: the CUDA context, libraries, loaded kernels,
+# recorded graphs, and the gaps in the allocator's pool.
+RESERVE = 2 * GIB
+CPU_PAGE_BYTES = GIB
+
+log = logging.getLogger("jaxserve")
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Bytes by what claims them. No request can add a claim or enlarge one."""
+
+    claims: dict[str, int]
+    pages: int
+    page_size: int
+    ceiling: int | None  # None on a CPU
+
+    @property
+    def total(self) -> int:
+        return sum(self.claims.values())
+
+    def __str__(self) -> str:
+        rows = {**self.claims, "total": self.total}
+        if self.ceiling is not None:
+            rows["ceiling"] = self.ceiling
+        width = max(map(len, rows))
+        return "\n".join(f"{name:<{width}}  {size / GIB:8.3f} GiB" for name, size in rows.items())
+
+
+class Planner:
+    """Sizes the pages.
+
+    Their number is a shape of the programs, whose needs are known only once they are compiled.
+    So it starts from an estimate, and `confirm` starts over if the compiled programs need more.
+    """
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        geometry: Geometry,
+        build: Callable[[Geometry], Programs],
+        card: Card | None,
+    ) -> None:
+        self._config, self._build, self._wanted = config, build, geometry
+        self._ceiling = self._available = None
+        if card:
+            self._ceiling = int(card.memory()[1] * config.gpu_memory_utilization)
+            self._available = card.available()
+        self._size("workspace (estimated)", _estimate_workspace(geometry))
+
+    def confirm(self) -> None:
+        """Waits for all programs to compile, and puts their real needs in the plan."""
+        while True:
+            name, size = key = max(self.programs.list, key=self.programs.workspace)
+            label, workspace = f"workspace ({name}, {size} rows)", self.programs.workspace(key)
+            self.plan = self._plan(label, workspace)
+            if self._ceiling is None or self.plan.total <= self._ceiling:
+                return
+            self._size(label, workspace)
+            self.programs.start_compiling()
+
+    def _size(self, label: str, workspace: int) -> None:
+        config, wanted = self._config, self._wanted
+        self.geometry, self.programs = wanted, self._build(wanted)
+        pages = self._count_pages(self._plan(label, workspace).total)
+        length = wanted.max_model_len
+        if config.max_model_len is None and 0 < pages * wanted.page_size < length:
+            length = pages * wanted.page_size
+            log.warning("The KV pages hold %d tokens, so that is max_model_len.", length)
+        self.geometry = dataclasses.replace(wanted, pages=pages, max_model_len=length)
+        self.programs = self._build(self.geometry)
+        self.plan = self._plan(label, workspace)
+        if problem := self._problem():
+            raise ValueError(f"{problem}\n{self.plan}")
+
+    def _count_pages(self, spoken_for: int) -> int:
+        config, geometry = self._config, self._wanted
+        if config.num_gpu_blocks_override:
+            return config.num_gpu_blocks_override
+        if config.kv_cache_memory_bytes:
+            return config.kv_cache_memory_bytes // geometry.page_bytes
+        # Twice what all sequences can hold leaves the prefix cache as much again.
+        useful = min(2 * geometry.max_sequences * geometry.table_width, _addressable(geometry))
+        if self._ceiling is None:
+            return min(useful, max(CPU_PAGE_BYTES // geometry.page_bytes, geometry.table_width))
+        fitting = max(0, self._ceiling - spoken_for) // geometry.page_bytes
+        # Six significant bits, so that a slightly different card still hits the compile cache.
+        unit = 1 << max(0, fitting.bit_length() - 6)
+        return min(useful, fitting - fitting % unit)
+
+    def _plan(self, label: str, workspace: int) -> MemoryPlan:
+        geometry, buffers = self.geometry, self.programs.shapes
+        weights, paged = _bytes(buffers["weights"]), geometry.pages * geometry.page_bytes
+        inputs = max(_bytes(program.inputs) for program in self.programs.list.values())
+        claims = {
+            "weights": weights,
+            f"KV pages ({geometry.pages} of {geometry.page_size} tokens)": paged,
+            "step buffers": _bytes(buffers) - weights - paged,
+            # Twice, since two steps can be in flight.
+            "logits and other inputs": 2 * inputs,
+            label: workspace,
+        }
+        if self._ceiling is not None:
+            claims["reserve for CUDA"] = RESERVE
+        return MemoryPlan(claims, geometry.pages, geometry.page_size, self._ceiling)
+
+    def _problem(self) -> str | None:
+        geometry, total = self.geometry, self.plan.total
+        tokens = geometry.pages * geometry.page_size
+        share = f"gpu_memory_utilization={self._config.gpu_memory_utilization}"
+        if self._ceiling is not None and total > self._ceiling:
+            return (
+                f"The engine does not fit in {share}. Raise it, or lower max_num_batched_tokens, "
+                "max_num_seqs or the size of the KV pages."
+            )
+        if tokens < geometry.max_model_len:
+            return (
+                f"The KV pages hold {tokens} tokens, fewer than max_model_len="
+                f"{geometry.max_model_len}. Lower that, or give the pages more memory."
+            )
+        if geometry.pages > _addressable(geometry):
+            return f"At most {_addressable(geometry)} KV pages of this size can be addressed."
+        # The context exists by now, so about half of the reserve is no longer counted as free.
+        if self._available is not None and total - RESERVE // 2 > self._available:
+            return (
+                f"Only {self._available / GIB:.1f} GiB of the card is free, too little for "
+                f"{share}. Lower it, or free the card."
+            )
+        return None
+
+
+def _estimate_workspace(geometry: Geometry) -> int:
+    model, logits_row = geometry.model, 4 * geometry.padded_vocab
+    activations = (3 * model.intermediate_size + 8 * model.hidden_size) * geometry.dtype.itemsize
+    return max(
+        geometry.max_tokens * activations,
+        geometry.score_buckets[-1] * activations + 2 * geometry.score_chunk * logits_row,
+        geometry.row_buckets[-1] * max(4 * logits_row, geometry.page_bytes),
+    )
+
+
+def _addressable(geometry: Geometry) -> int:
+    """The most pages for which a layer's rows, and one past them, have int32 indices."""
+    return (2**31 - 1) // math.prod(geometry.kv_shape[1:-1]) - 1
+
+
+def _bytes(shapes: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(shapes))

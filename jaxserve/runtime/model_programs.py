@@ -1,0 +1,134 @@
+"""The programs that run the model, and the buffers that they keep on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from jaxserve.models.weights import Blueprint
+from jaxserve.ops import kv
+from jaxserve.ops.attention import Attention
+from jaxserve.ops.logits import Logits
+from jaxserve.ops.logprobs import logprob_table, scan_rows
+from jaxserve.runtime.geometry import Geometry
+from jaxserve.runtime.layouts import draws_layout, tokens_layout
+from jaxserve.runtime.programs import Program
+
+Weights = list[Array]
+
+
+def buffer_shapes(geometry: Geometry, blueprint: Blueprint) -> dict[str, Any]:
+    model = geometry.model
+    return {
+        "weights": blueprint.shapes,
+        "kv": [ShapeDtypeStruct(geometry.kv_shape, geometry.dtype)] * model.num_layers,
+        # Token ids are paged like keys, so the history behind the penalties follows every fork.
+        "history": ShapeDtypeStruct((geometry.pages, geometry.page_size), jnp.int32),
+        "hidden": ShapeDtypeStruct((geometry.max_tokens, model.hidden_size), geometry.dtype),
+        "drawn": ShapeDtypeStruct((geometry.row_buckets[-1],), jnp.int32),
+    }
+
+
+def model_programs(geometry: Geometry, blueprint: Blueprint) -> Iterator[Program]:
+    for size in reversed(geometry.token_buckets):
+        yield Program(
+            "forward",
+            size,
+            partial(forward, geometry, blueprint, size),
+            inputs=(tokens_layout(geometry, size).shape,),
+            reads=("weights", "drawn"),
+            updates=("kv", "history", "hidden"),
+        )
+    for size in geometry.row_buckets:
+        pairs = ShapeDtypeStruct((2, size), jnp.int32)
+        yield Program("copy", size, copy, (pairs,), updates=("kv", "history"))
+        draws = draws_layout(size).shape
+        yield Program("head", size, partial(head, blueprint, size), (draws,), ("weights", "hidden"))
+    for size in geometry.score_buckets:
+        pairs = ShapeDtypeStruct((2, size), jnp.int32)
+        for top in {min(1, geometry.max_logprobs), geometry.max_logprobs}:
+            function = partial(score, blueprint, top, min(size, geometry.score_chunk))
+            yield Program(f"score_top{top}", size, function, (pairs,), ("weights", "hidden"))
+
+
+def forward(
+    geometry: Geometry,
+    blueprint: Blueprint,
+    size: int,
+    weights: Weights,
+    drawn: Array,
+    caches: list[Array],
+    history: Array,
+    hidden: Array,
+    packed: Array,
+) -> tuple[list[Array], Array, Array, None]:
+    """Runs `size` tokens through the model, into the pages and the first rows of `hidden`."""
+    model, batch = blueprint.bind(weights), tokens_layout(geometry, size).read(packed)
+    tokens = resolve(batch.tokens, drawn)
+    history = history.ravel().at[batch.slots].set(tokens, mode="drop").reshape(history.shape)
+    x = model.embed(tokens)
+    if geometry.model.vision:
+        x = jnp.where(batch.is_image[:, None] > 0, hidden[:size], x)
+    attend = jax.tree_util.Partial(
+        partial(_attend, geometry.attention(size)), batch.slots, batch.table, batch.work
+    )
+    x, caches = model.trunk(x, batch.positions, caches, attend)
+    return caches, history, hidden.at[:size].set(x), None
+
+
+def _attend(
+    attention: Attention,
+    slots: Array,
+    table: Array,
+    work: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    pages: Array,
+) -> tuple[Array, Array]:
+    pages = kv.write(pages, k, v, slots)
+    return attention(q, pages, table, work), pages
+
+
+def resolve(tokens: Array, drawn: Array) -> Array:
+    """Fills in the tokens that the host had not seen when it planned this step."""
+    unseen = jnp.take(drawn, -1 - tokens, mode="clip")
+    # A failed draw is negative. Its request is about to end, and any token will do until then.
+    return jnp.where(tokens < 0, jnp.maximum(unseen, 0), tokens)
+
+
+def copy(caches: list[Array], history: Array, pairs: Array) -> tuple[list[Array], Array, None]:
+    """Copy-on-write, for `pairs` [2, copies] of source and target pages."""
+    sources, targets = pairs
+    history = history.at[targets].set(history[sources], mode="drop")
+    return [_copy_layer(pages, sources, targets) for pages in caches], history, None
+
+
+_copy_layer = jax.jit(kv.copy)  # traced once for all layers
+
+
+def head(
+    blueprint: Blueprint, size: int, weights: Weights, hidden: Array, packed: Array
+) -> tuple[tuple[Logits, Array]]:
+    """The logits of the rows that draw a token, and their reach before any filter."""
+    model, draws = blueprint.bind(weights), draws_layout(size).read(packed)
+    logits = model.logits(model.finish(jnp.take(hidden, draws.hidden_row, axis=0, mode="clip")))
+    return ((Logits.of(logits), jnp.full(size, jnp.inf, jnp.float32)),)
+
+
+def score(
+    blueprint: Blueprint, top: int, chunk: int, weights: Weights, hidden: Array, pairs: Array
+) -> tuple[Array]:
+    """Prompt logprobs, for `pairs` [2, positions] of a hidden row and the token that follows it."""
+    model, (rows, tokens) = blueprint.bind(weights), pairs
+
+    def table(x: Array, tokens: Array) -> Array:
+        return logprob_table(Logits.of(model.logits(x)), tokens, top)
+
+    x = model.finish(jnp.take(hidden, rows, axis=0, mode="clip"))
+    return (scan_rows(table, x, tokens, chunk),)

@@ -1,0 +1,151 @@
+"""Owns the device: brings it up, and turns plans into launched programs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import numpy as np
+
+from jaxserve.config import EngineConfig
+from jaxserve.core.plan import NO_TOKEN_LEFT, NOT_FINITE, Plan, Result
+from jaxserve.models import weights
+from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.ops.sampling import EMPTY
+from jaxserve.runtime.batch import Batch
+from jaxserve.runtime.cuda import Card
+from jaxserve.runtime.devices import choose_device, enable_compile_cache
+from jaxserve.runtime.geometry import Geometry, bucket
+from jaxserve.runtime.memory import RESERVE, Planner
+from jaxserve.runtime.model_programs import buffer_shapes, model_programs
+from jaxserve.runtime.programs import Programs
+from jaxserve.runtime.sampler import Drawn, Draws
+from jaxserve.runtime.sampler_programs import sampler_programs
+
+
+@dataclass
+class Launch:
+    """A step that the device may still be working on."""
+
+    plan: Plan
+    drawn: Drawn | None
+    scores: list[jax.Array]
+
+    def __post_init__(self) -> None:
+        drawn = (
+            [self.drawn.tokens, self.drawn.logprobs, self.drawn.candidates] if self.drawn else []
+        )
+        for array in (*drawn, *self.scores):
+            if array is not None:
+                array.copy_to_host_async()
+
+    def wait(self) -> Result:
+        result = Result(scores=np.concatenate(self.scores) if self.scores else None)
+        if drawn := self.drawn:
+            tokens = np.asarray(drawn.tokens)[: len(self.plan.draws)]
+            result.tokens = tokens.tolist()
+            for row in np.flatnonzero(tokens < 0).tolist():
+                result.errors[row] = NO_TOKEN_LEFT if tokens[row] == EMPTY else NOT_FINITE
+            result.errors |= drawn.errors
+            result.logprobs, result.candidates = (
+                None if x is None else np.asarray(x) for x in (drawn.logprobs, drawn.candidates)
+            )
+        return result
+
+
+class Runner:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+        """Plans the memory, refusing what cannot fit. Nothing is loaded until `start`."""
+        self.config, self.checkpoint = config, checkpoint
+        enable_compile_cache()
+        geometry = Geometry.resolve(config, checkpoint.config, choose_device(config.devices))
+        self.blueprint = weights.build(geometry.model, geometry.dtype)
+        self.card = Card(geometry.device) if geometry.on_gpu else None
+        self.planner = Planner(config, geometry, partial(_programs, self.blueprint), self.card)
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.planner.geometry
+
+    @property
+    def programs(self) -> Programs:
+        return self.planner.programs
+
+    def start(self) -> None:
+        """Loads the weights. A GPU compiles everything meanwhile; a CPU does so at first use."""
+        try:
+            if self.card:
+                self.programs.start_compiling()
+            loaded = self._read_weights()
+            if self.card:
+                self.planner.confirm()
+        finally:
+            self.programs.stop_compiling()
+        self.programs.buffers["weights"] = loaded
+        self.allocate()
+        if self.card:
+            self.programs.warm_up()
+
+    def _read_weights(self) -> list[jax.Array]:
+        if self.config.load_format == "dummy":
+            return weights.dummy(self.blueprint, self.geometry.sharding)
+        return weights.load(self.blueprint, self.checkpoint.tensors(), self.geometry.sharding)
+
+    def allocate(self) -> None:
+        """Makes the pages and the other buffers of a step."""
+        if self.card:
+            self.card.release()
+            self.card.retain(self.planner.plan.total - RESERVE)
+        self.programs.allocate()
+
+    def free(self, keep_weights: bool) -> None:
+        """Drops the buffers, whose contents are lost, and returns their memory to the driver."""
+        self.programs.free(self.programs.buffers.keys() - ({"weights"} if keep_weights else set()))
+        if self.card:
+            self.card.retain(0)
+            self.card.release()
+
+    def launch(self, plan: Plan) -> Launch:
+        """Queues all of a step's programs, and returns without waiting for them."""
+        batch = Batch(self.geometry, plan.chunks, self.config.shared_prefix_attention)
+        draws = None
+        if chunks := [plan.chunks[index] for index in plan.draws]:
+            rows = batch.offsets[plan.draws] + [chunk.stop - chunk.start - 1 for chunk in chunks]
+            draws = Draws(self.geometry, self.programs, chunks, rows)
+        if plan.copies:
+            self._copy(plan.copies)
+        self.programs.run("forward", batch.size, batch.packed)
+        scores = self._score(plan, batch) if plan.scorings else []
+        return Launch(plan, draws.launch() if draws else None, scores)
+
+    def _copy(self, copies: dict[int, int]) -> None:
+        size = bucket(self.geometry.row_buckets, len(copies))
+        pairs = np.zeros((2, size), np.int32)
+        pairs[1] = self.geometry.pages  # past the end: not written
+        pairs[:, : len(copies)] = list(copies.values()), list(copies)
+        self.programs.run("copy", size, pairs)
+
+    def _score(self, plan: Plan, batch: Batch) -> list[jax.Array]:
+        """Prompt logprobs, in as many calls as the positions take. Only the last is padded."""
+        parts = []
+        for scoring in plan.scorings:
+            chunk = plan.chunks[scoring.chunk]
+            before = np.arange(scoring.start, scoring.stop) - 1
+            rows = batch.offsets[scoring.chunk] + before - chunk.start
+            parts.append((rows, chunk.sequence.prompt.tokens[scoring.start : scoring.stop]))
+        pairs = np.hstack(parts)
+        most, buckets = self.geometry.max_logprobs, self.geometry.score_buckets
+        top = most if any(scoring.top > 1 for scoring in plan.scorings) else min(1, most)
+        tables = []
+        while left := pairs.shape[1]:
+            size = max((size for size in buckets if 0.7 * size <= left), default=buckets[0])
+            padded = np.zeros((2, size), np.int32)
+            padded[:, : min(left, size)], pairs = pairs[:, :size], pairs[:, size:]
+            tables.append(self.programs.run(f"score_top{top}", size, padded))
+        return tables
+
+
+def _programs(blueprint: weights.Blueprint, geometry: Geometry) -> Programs:
+    programs = [*model_programs(geometry, blueprint), *sampler_programs(geometry)]
+    return Programs(programs, buffer_shapes(geometry, blueprint), geometry.sharding)

@@ -1,0 +1,157 @@
+"""Takes a step's draws through the sampler's stages. The host picks them: the device never asks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxserve.core.plan import Chunk
+from jaxserve.ops.logits import Logits
+from jaxserve.ops.sampling import SHORTLIST
+from jaxserve.runtime.batch import page_table
+from jaxserve.runtime.geometry import Geometry, bucket
+from jaxserve.runtime.layouts import EDITS_PER_ROW, draws_layout, penalties_layout
+from jaxserve.runtime.programs import Programs
+
+
+@dataclass
+class Drawn:
+    """Arrays that the device may still be computing."""
+
+    tokens: jax.Array
+    logprobs: jax.Array | None = None
+    candidates: jax.Array | None = None
+    errors: dict[int, str] = field(default_factory=dict)
+
+
+class Draws:
+    """The chunks of one step that are followed by a token."""
+
+    def __init__(
+        self, geometry: Geometry, programs: Programs, chunks: Sequence[Chunk], rows: np.ndarray
+    ) -> None:
+        """`rows` says where each chunk's last hidden state will lie."""
+        self.geometry, self.programs, self.chunks = geometry, programs, chunks
+        self.sequences = [chunk.sequence for chunk in chunks]
+        self.params = params = [seq.request.params for seq in self.sequences]
+        self.size, count = bucket(geometry.row_buckets, len(chunks)), len(chunks)
+        self.errors: dict[int, str] = {}
+
+        packed, self.rows = draws_layout(self.size).new()
+        fields = self.rows
+        fields.hidden_row[:count] = rows
+        fields.latest[:count] = [chunk.tokens[-1] for chunk in chunks]
+        fields.position[:count] = [chunk.stop for chunk in chunks]
+        fields.key[:count] = [seq.random_key for seq in self.sequences]
+        fields.temperature[:count] = [p.temperature for p in params]
+        fields.top_k[:count] = [p.top_k for p in params]
+        fields.top_p[:count] = [p.top_p for p in params]
+        fields.min_p_reach[:count] = [
+            -p.temperature * math.log(p.min_p) if p.min_p else math.inf for p in params
+        ]
+        # Greedy rows, and padding, are not filtered, and report logprobs at temperature 1.
+        fields.greedy[:] = greedy = fields.temperature == 0
+        fields.temperature[greedy] = fields.top_p[greedy] = 1
+        fields.top_k[greedy], fields.min_p_reach[greedy] = 0, math.inf
+        # A transfer waits for the device's queue, so it is best sent before the forward program.
+        self.packed = jax.device_put(packed, programs.sharding)
+
+    def launch(self) -> Drawn:
+        raw, reach = self._run("head", self.packed)
+        logits = self._process(self._mask(self._penalize(self._edit(raw))))
+        reach = self._filter(logits, reach)
+        tokens = self.programs.buffers["drawn"] = self._run("draw", logits, self.packed, reach)
+        drawn = Drawn(tokens, errors=self.errors)
+        if tops := [p.logprobs for p in self.params if p.logprobs is not None]:
+            top = self.geometry.max_logprobs if max(tops) else 0
+            source = logits if self.geometry.logprobs_mode == "processed_logprobs" else raw
+            drawn.logprobs = self._run(f"report_top{top}", source, self.packed, reach)
+        if any(seq.request.beams for seq in self.sequences):
+            drawn.candidates = self._run("candidates", raw, logits)
+        return drawn
+
+    def _run(self, name: str, *inputs: object) -> Any:
+        return self.programs.run(name, self.size, *inputs)
+
+    def _edit(self, logits: Logits) -> Logits:
+        """Bad words, logit biases and min_tokens."""
+        lists = {
+            row: seq.request.constraints.edits(seq.output, chunk.stop - seq.prompt.length)
+            for row, (seq, chunk) in enumerate(zip(self.sequences, self.chunks, strict=True))
+            if seq.request.constraints.has_edits
+        }
+        for start in range(0, max(map(len, lists.values()), default=0), EDITS_PER_ROW):
+            edits = np.full((self.size, EDITS_PER_ROW, 3), self.geometry.padded_vocab, np.int32)
+            for row, listed in lists.items():
+                part = listed[start : start + EDITS_PER_ROW]
+                edits[row, : len(part)] = part
+            logits = self._run("edit", logits, self.packed, edits)
+        return logits
+
+    def _penalize(self, logits: Logits) -> Logits:
+        params, count = self.params, len(self.params)
+        if not any(
+            p.repetition_penalty != 1 or p.presence_penalty or p.frequency_penalty for p in params
+        ):
+            return logits
+        packed, rows = penalties_layout(self.geometry, self.size).new()
+        table = page_table(self.chunks)
+        rows.table[:count, : table.shape[1]] = table
+        rows.length[:] = self.rows.position
+        rows.prompt_length[:count] = [seq.prompt.length for seq in self.sequences]
+        rows.repetition[:count] = [p.repetition_penalty for p in params]
+        rows.presence[:count] = [p.presence_penalty for p in params]
+        rows.frequency[:count] = [p.frequency_penalty for p in params]
+        return self._run("penalize", logits, packed)
+
+    def _mask(self, logits: Logits) -> Logits:
+        """Allowed tokens and structured outputs."""
+        masked = [
+            (row, seq)
+            for row, seq in enumerate(self.sequences)
+            if seq.grammar or seq.request.constraints.mask is not None
+        ]
+        if not masked:
+            return logits
+        words = np.full((self.size, self.geometry.padded_vocab // 32), 2**32 - 1, np.uint32)
+        for row, seq in masked:
+            try:
+                for mask in (seq.request.constraints.mask, seq.grammar and seq.grammar.mask()):
+                    if mask is not None:
+                        words[row, : len(mask)] &= mask
+            except Exception as error:
+                self.errors[row] = f"structured_outputs failed: {error}"
+        return self._run("mask", logits, words)
+
+    def _process(self, logits: Logits) -> Logits:
+        """The slow path: waits for the logits, and hands them to the caller's functions."""
+        if not any(p.logits_processors for p in self.params):
+            return logits
+        blocks, vocab = np.array(logits.values), self.geometry.model.vocab_size
+        for row, (seq, params) in enumerate(zip(self.sequences, self.params, strict=True)):
+            values = blocks[row].reshape(-1)[:vocab]
+            try:
+                for processor in params.logits_processors or ():
+                    result = np.asarray(processor(list(seq.output), values.copy()), np.float32)
+                    if result.shape != values.shape:
+                        raise ValueError(f"it must return shape {values.shape}, not {result.shape}")
+                    values[:] = result
+            except Exception as error:
+                self.errors[row] = f"a logits processor raised {type(error).__name__}: {error}"
+        return jax.device_put(Logits(blocks, blocks.max(axis=-1)), self.programs.sharding)  # type: ignore[arg-type]
+
+    def _filter(self, logits: Logits, reach: jax.Array) -> jax.Array:
+        """Top-k, then top-p. Which method serves a row depends on that row alone."""
+        k, p = self.rows.top_k, self.rows.top_p
+        short = (k > 0) & (k <= SHORTLIST)
+        if short.any():
+            reach = self._run("shortlist", logits, self.packed)
+        for goal in (np.where(k > SHORTLIST, k, 1), np.where(short, 1, p)):
+            if (goal != 1).any():
+                reach = self._run("search", logits, self.packed, reach, goal.astype(np.float32))
+        return reach

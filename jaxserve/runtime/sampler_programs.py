@@ -1,0 +1,94 @@
+"""The stages between logits and a token. Each is a program, so a step runs only those it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from jaxserve.core.beams import CANDIDATES
+from jaxserve.ops import constraints, sampling
+from jaxserve.ops.logits import BLOCK, Logits
+from jaxserve.ops.logprobs import beam_candidates, logprob_table
+from jaxserve.runtime.geometry import Geometry
+from jaxserve.runtime.layouts import EDITS_PER_ROW, draws_layout, penalties_layout
+from jaxserve.runtime.model_programs import resolve
+from jaxserve.runtime.programs import Program
+
+
+def sampler_programs(geometry: Geometry) -> Iterator[Program]:
+    blocks = geometry.padded_vocab // BLOCK
+    for rows in geometry.row_buckets:
+        logits = Logits(
+            ShapeDtypeStruct((rows, blocks, BLOCK), jnp.float32),  # type: ignore[arg-type]
+            ShapeDtypeStruct((rows, blocks), jnp.float32),  # type: ignore[arg-type]
+        )
+        draws = draws_layout(rows).shape
+        reach = goal = ShapeDtypeStruct((rows,), jnp.float32)
+        edits = ShapeDtypeStruct((rows, EDITS_PER_ROW, 3), jnp.int32)
+        words = ShapeDtypeStruct((rows, geometry.padded_vocab // 32), jnp.uint32)
+        penalties = penalties_layout(geometry, rows).shape
+
+        yield Program("edit", rows, edit, (logits, draws, edits), reads=("drawn",))
+        yield Program(
+            "penalize", rows, partial(penalize, geometry), (logits, penalties), reads=("history",)
+        )
+        yield Program("mask", rows, mask, (logits, words))
+        yield Program("shortlist", rows, shortlist, (logits, draws))
+        yield Program("search", rows, search, (logits, draws, reach, goal))
+        yield Program("draw", rows, partial(draw, geometry), (logits, draws, reach))
+        yield Program("candidates", rows, candidates, (logits, logits))
+        for top in {0, geometry.max_logprobs}:
+            function = partial(report, geometry.logprobs_mode, top)
+            yield Program(f"report_top{top}", rows, function, (logits, draws, reach), ("drawn",))
+
+
+def edit(drawn: Array, logits: Logits, packed: Array, edits: Array) -> tuple[Logits]:
+    latest = resolve(draws_layout(len(edits)).read(packed).latest, drawn)
+    tokens, conditions, amounts = edits[..., 0], edits[..., 1], edits[..., 2].view(jnp.float32)
+    return (Logits.of(constraints.edit(logits.flat, tokens, conditions, amounts, latest)),)
+
+
+def penalize(geometry: Geometry, history: Array, logits: Logits, packed: Array) -> tuple[Logits]:
+    rows = penalties_layout(geometry, len(logits.peaks)).read(packed)
+    tokens = jnp.take(history, rows.table, axis=0, mode="clip").reshape(len(rows.table), -1)
+    penalties = rows.repetition, rows.presence, rows.frequency
+    values = constraints.penalize(logits.flat, tokens, rows.prompt_length, rows.length, *penalties)
+    return (Logits.of(values),)
+
+
+def mask(logits: Logits, words: Array) -> tuple[Logits]:
+    return (Logits.of(constraints.mask(logits.flat, words)),)
+
+
+def shortlist(logits: Logits, packed: Array) -> tuple[Array]:
+    rows = draws_layout(len(logits.peaks)).read(packed)
+    return (sampling.shortlist_reach(logits, rows.temperature, rows.top_k, rows.top_p),)
+
+
+def search(logits: Logits, packed: Array, reach: Array, goal: Array) -> tuple[Array]:
+    rows = draws_layout(len(reach)).read(packed)
+    return (sampling.search_reach(logits, reach, rows.temperature, goal),)
+
+
+def draw(geometry: Geometry, logits: Logits, packed: Array, reach: Array) -> tuple[Array]:
+    """The next value of the `drawn` buffer, which the host and the next step both read."""
+    rows = draws_layout(len(reach)).read(packed)
+    reach, keys = jnp.minimum(reach, rows.min_p_reach), rows.key.view(jnp.uint32)
+    tokens = sampling.draw(logits, reach, rows.temperature, rows.greedy > 0, keys, rows.position)
+    return (jnp.pad(tokens, (0, geometry.row_buckets[-1] - len(tokens))),)
+
+
+def report(
+    mode: str, top: int, drawn: Array, logits: Logits, packed: Array, reach: Array
+) -> tuple[Array]:
+    rows = draws_layout(len(reach)).read(packed)
+    filters = jnp.minimum(reach, rows.min_p_reach) if mode == "processed_logprobs" else None
+    temperature = None if mode == "raw_logprobs" else rows.temperature
+    return (logprob_table(logits, drawn[: len(reach)], top, filters, temperature),)
+
+
+def candidates(raw: Logits, constrained: Logits) -> tuple[Array]:
+    return (beam_candidates(raw, constrained, CANDIDATES),)

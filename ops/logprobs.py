@@ -1,0 +1,57 @@
+"""Logprobs of chosen tokens and of their likeliest rivals."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxserve.ops.logits import Logits, top_k
+from jaxserve.ops.sampling import scaled
+
+
+def logprob_table(
+    logits: Logits,
+    tokens: jax.Array,  # [rows]
+    top: int,
+    reach: jax.Array | None = None,  # [rows], as in `ops.sampling`
+    temperature: jax.Array | None = None,  # [rows]
+) -> jax.Array:
+    """[rows, 2 + 2 * top] int32, laid out as `outputs.table_width` describes."""
+    peak = logits.peak[:, None]
+    reach = jnp.full(tokens.shape, jnp.inf, jnp.float32) if reach is None else reach
+    temperature = jnp.ones(tokens.shape, jnp.float32) if temperature is None else temperature
+    values = jnp.take_along_axis(logits.flat, tokens[:, None], axis=1, mode="clip")
+    # The rank and the normaliser come from the same single pass over the logits.
+    labels = 1 + jnp.sum(logits.flat > values, axis=1, keepdims=True, dtype=jnp.int32)
+    total = jnp.exp(scaled(peak - logits.flat, reach, temperature)).sum(axis=1, keepdims=True)
+    if top:
+        best, ids = top_k(logits, top)
+        values, labels = jnp.hstack([values, best]), jnp.hstack([labels, ids])
+    logprobs = scaled(peak - values, reach, temperature) - jnp.log(total)
+    return _pairs(logprobs, labels).reshape(len(tokens), -1)
+
+
+def beam_candidates(raw: Logits, constrained: Logits, count: int) -> jax.Array:
+    """[rows, count, 2]: (logprob bits, id) of the best tokens allowed, without renormalising."""
+    values, ids = top_k(constrained, count)
+    normaliser = raw.peak + jnp.log(jnp.exp(-raw.depths()).sum(axis=(1, 2)))
+    return _pairs(values - normaliser[:, None], ids)
+
+
+def _pairs(logprobs: jax.Array, labels: jax.Array) -> jax.Array:
+    return jnp.stack([logprobs.view(jnp.int32), labels.astype(jnp.int32)], axis=-1)
+
+
+def scan_rows(
+    function: Callable[[jax.Array, jax.Array], jax.Array],
+    hidden: jax.Array,  # [rows, hidden]; rows is a multiple of `chunk`
+    tokens: jax.Array,  # [rows]
+    chunk: int,
+) -> jax.Array:
+    """Applies a vocabulary-wide function chunk by chunk, so one chunk's logits exist at a time."""
+    chunks = hidden.reshape(-1, chunk, hidden.shape[-1]), tokens.reshape(-1, chunk)
+    _, results = lax.scan(lambda _, rows: (None, function(*rows)), None, chunks)
+    return results.reshape(len(tokens), *results.shape[2:])
