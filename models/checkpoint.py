@@ -27,6 +27,14 @@ _SAMPLING_NAMES = {
 }
 
 
+class _PatientBar(tqdm):
+    """A progress bar that shows only once there is something to wait for."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options.pop("name", None)  # the hub's label for its own bars
+        super().__init__(*args, **options, delay=1)
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
@@ -55,7 +63,7 @@ class Checkpoint:
         """Each stored tensor with its name, read from disk only when its turn comes."""
         files = self._weight_files()
         size = sum(file.stat().st_size for file in files)
-        with tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, delay=1) as bar:
+        with _PatientBar(desc="Loading weights", total=size, unit="B", unit_scale=True) as bar:
             for file in files:
                 for name, tensor in _read_tensors(file):
                     yield name, tensor
@@ -106,7 +114,11 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+                name,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns="*/*",
+                tqdm_class=_PatientBar,
             )
         )
     except (OSError, ValueError) as error:

@@ -15,6 +15,7 @@ from flax import nnx
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.layers import GatedMLP, Linear, RMSNorm, project
 from jaxserve.models.layout import fused, stored
+from jaxserve.models.vision import VisionTower
 from jaxserve.ops.rope import Rotation, rotate, rotation_at
 
 Cache = Any
@@ -87,6 +88,7 @@ class Decoder(nnx.Module):
         )
         self.norm = RMSNorm(f"{name}.norm", config.hidden_size, config.norm_eps)
         self.head = None if config.tied_embeddings else stored("lm_head.weight", table, 0)
+        self.vision = VisionTower(config.vision, config.hidden_size) if config.vision else None
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         """[tokens] to [tokens, hidden]."""

@@ -52,13 +52,14 @@ class RMSNorm(nnx.Module):
 
 
 class GatedMLP(nnx.Module):
-    def __init__(self, name: str, width: int, inner: int, bias: bool) -> None:
+    def __init__(self, name: str, width: int, inner: int, bias: bool, sharded: bool = True) -> None:
+        axis = 1 if sharded else None
         halves = (f"{name}.gate_proj", f"{name}.up_proj")
         weights = {f"{half}.weight": (inner, width) for half in halves}
         biases = {f"{half}.bias": (inner,) for half in halves}
-        self.gate_up = fused(weights, (2, inner, width), axis=0, shard_axis=1)
-        self.gate_up_bias = fused(biases, (2, inner), axis=0, shard_axis=1) if bias else None
-        self.down = Linear(f"{name}.down_proj", inner, width, bias, shard_axis=1)
+        self.gate_up = fused(weights, (2, inner, width), axis=0, shard_axis=axis)
+        self.gate_up_bias = fused(biases, (2, inner), axis=0, shard_axis=axis) if bias else None
+        self.down = Linear(f"{name}.down_proj", inner, width, bias, shard_axis=axis)
 
     def gated(self, x: jax.Array) -> jax.Array:
         """[rows, width] to [rows, inner]."""

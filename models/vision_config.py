@@ -35,10 +35,9 @@ class VisionConfig:
     tile_size: int | None = None  # in pixels a side
 
     def __post_init__(self) -> None:
-        if self.activation not in _ACTIVATIONS:
-            raise ValueError(
-                f"vision_config.hidden_act={self.activation!r} is not one of {_ACTIVATIONS}"
-            )
+        known = ("silu",) if self.family == "qwen2_5_vl" else _ACTIVATIONS
+        if self.activation not in known:
+            raise ValueError(f"vision_config.hidden_act={self.activation!r} is not one of {known}")
 
     @property
     def head_dim(self) -> int:
