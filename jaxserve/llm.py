@@ -40,7 +40,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Completes each prompt, with one params object for all or one each. Order is kept."""
         prompts = _listed("prompts", prompts)
-        params = self._engine.default_params() if sampling_params is None else sampling_params
+        params: Any = self._engine.default_params() if sampling_params is None else sampling_params
         each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
         if any(isinstance(one, BeamSearchParams) for one in each):
             raise ValueError("sampling_params is a BeamSearchParams; call beam_search with it")

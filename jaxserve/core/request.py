@@ -137,7 +137,7 @@ def ending(request: Request, token: int, count: int, text: Text | None) -> Endin
     """
     params = request.params
     if token in request.constraints.stop_ids:
-        return "stop", (token if token in params.stop_token_ids else None)
+        return "stop", (token if token in (params.stop_token_ids or ()) else None)
     if params.stop and text and (match := text.push(token, count >= params.min_tokens)):
         return "stop", match
     return ("length", None) if count >= request.max_tokens else None

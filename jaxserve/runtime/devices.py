@@ -35,7 +35,7 @@ def choose_device(devices: str | Sequence[int] | None) -> jax.Device:
 
 def enable_compile_cache() -> None:
     """Keeps compiled programs on disk, unless the caller has set up JAX's cache already."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "jaxserve"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

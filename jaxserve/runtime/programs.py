@@ -118,7 +118,8 @@ class Programs:
         return jax.jit(function, donate_argnums=donated).trace(*arguments)
 
     def _compile(self, key: Key) -> jax.stages.Compiled:
-        on_gpu = next(iter(self.sharding.device_set)).platform == "gpu"
+        devices: set[Any] = self.sharding.device_set
+        on_gpu = any(device.platform == "gpu" for device in devices)
         return self.trace(key).lower().compile(GPU_COMPILER_OPTIONS if on_gpu else None)
 
     def _zeros(self, shape: jax.ShapeDtypeStruct) -> jax.Array:

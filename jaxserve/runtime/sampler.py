@@ -121,7 +121,8 @@ class Draws:
         words = np.full((self.size, self.geometry.padded_vocab // 32), 2**32 - 1, np.uint32)
         for row, seq in masked:
             try:
-                for mask in (seq.request.constraints.mask, seq.grammar and seq.grammar.mask()):
+                by_grammar = seq.grammar.mask() if seq.grammar else None
+                for mask in (seq.request.constraints.mask, by_grammar):
                     if mask is not None:
                         words[row, : len(mask)] &= mask
             except Exception as error:
