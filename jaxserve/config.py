@@ -6,7 +6,7 @@ import dataclasses
 import difflib
 import numbers
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ _RANGES = {
     "num_gpu_blocks_override": (1, 2**24),
     "seed": (-(2**63), 2**64 - 1),
     "max_logprobs": (0, 1024),
+    "max_image_pixels": (1, 2**31),
     "tensor_parallel_size": (1, 1),
 }
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -63,6 +64,14 @@ class EngineConfig:
     tensor_parallel_size: int = _option(1, "devices that share the model")
     devices: str | Sequence[int] | None = _option(None, "cpu, gpu, or the numbers of GPUs")
     skip_tokenizer_init: bool = _option(False, "work on token ids alone")
+    limit_mm_per_prompt: Mapping[str, int] | None = _option(
+        None, 'most images and videos in a prompt, as in {"image": 4, "video": 0}'
+    )
+    mm_processor_kwargs: Mapping[str, Any] | None = _option(
+        None, 'how images are resized, as in {"max_pixels": 602112}'
+    )
+    max_image_pixels: int = _option(64_000_000, "an image with more is refused before decoding")
+    allow_vision_tokens: bool = _option(False, "let the model sample image placeholder tokens")
     attention_kernel: str = _option("auto", "auto chooses by the card's compute capability")
     shared_prefix_attention: bool = _option(True, "read pages held by several sequences once")
     async_scheduling: bool = _option(True, "plan the next step while the device runs this one")
@@ -117,6 +126,14 @@ def _checked(name: str, kind: str, value: Any) -> Any:
             '"cpu", "gpu" or a list of distinct GPU numbers',
         )
         return tuple(map(int, value))
+    if kind.startswith("Mapping"):
+        require(isinstance(value, Mapping), "a dict")
+        if name == "limit_mm_per_prompt":
+            counts = all(_is_integer(count) and count >= 0 for count in value.values())
+            require(
+                counts and set(value) <= {"image", "video", "audio"}, "counts by image or video"
+            )
+        return dict(value)
     if kind == "bool":
         require(isinstance(value, bool), "True or False")
     elif kind.startswith("str"):

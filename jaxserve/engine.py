@@ -22,6 +22,7 @@ from jaxserve.runtime.memory import MemoryPlan
 from jaxserve.runtime.runner import Launch, Runner
 from jaxserve.sampling_params import SamplingParams
 from jaxserve.text.codec import Codec
+from jaxserve.text.vision import pictures_in
 
 log = logging.getLogger("jaxserve")
 
@@ -37,7 +38,7 @@ class Engine:
             self.codec = loading.result()
         geometry = self.runner.geometry
         self.max_model_len = geometry.max_model_len
-        self.intake = Intake(geometry, self.codec, config.seed)
+        self.intake = Intake(geometry, self.codec, config)
         self.scheduler = Scheduler(
             PagePool(geometry.pages, geometry.page_size),
             geometry.max_sequences,
@@ -76,7 +77,9 @@ class Engine:
         codec = self.intake.codec("chat")
         text = codec.render_chat(messages, **options)
         # The template writes any special tokens itself.
-        return {"prompt": text, "prompt_token_ids": codec.encode(text, add_special_tokens=False)}
+        prompt = {"prompt": text, "prompt_token_ids": codec.encode(text, add_special_tokens=False)}
+        pictures = pictures_in(messages)
+        return {**prompt, "multi_modal_data": pictures} if pictures else prompt
 
     def add(self, requests: Iterable[Request]) -> None:
         if self.dead:
@@ -157,6 +160,7 @@ class Engine:
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.pool.clear_cache()
+        self.runner.tiles.clear()
 
     def close(self) -> None:
         self.dead, self.in_flight = True, None

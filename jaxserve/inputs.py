@@ -6,6 +6,7 @@ from typing import Any, NotRequired, TypedDict
 
 class _Extras(TypedDict, total=False):
     multi_modal_data: dict[str, Any]
+    mm_processor_kwargs: dict[str, Any]  # laid over the engine's, for this prompt
     cache_salt: str  # prompts share cached pages only under an equal salt
 
 

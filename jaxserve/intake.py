@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from jaxserve.config import EngineConfig
 from jaxserve.core.beams import BeamSearch
 from jaxserve.core.constraints import Constraints
 from jaxserve.core.prompt import Prompt, PromptScores
@@ -17,10 +20,17 @@ from jaxserve.sampling_params import BeamSearchParams, SamplingParams
 from jaxserve.text.codec import Codec
 from jaxserve.text.grammar import Grammar, Grammars
 from jaxserve.text.stream import TextStream
+from jaxserve.text.vision import VisionPrompts
 from jaxserve.validation import check_beam, check_sampling, check_text, check_token_ids
 
 Params = SamplingParams | BeamSearchParams
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "cache_salt")
+_PROMPT_KEYS = (
+    "prompt",
+    "prompt_token_ids",
+    "multi_modal_data",
+    "mm_processor_kwargs",
+    "cache_salt",
+)
 
 
 @dataclass(frozen=True)
@@ -34,13 +44,21 @@ class _Rules:
 
 
 class Intake:
-    def __init__(self, geometry: Geometry, codec: Codec | None, seed: int | None) -> None:
+    def __init__(self, geometry: Geometry, codec: Codec | None, config: EngineConfig) -> None:
         self._geometry, self._codec, self._vocab = geometry, codec, geometry.model.vocab_size
-        self._seeds = random.Random(None if seed is None else str(seed))
+        self._seeds = random.Random(None if config.seed is None else str(config.seed))
         self._ids = itertools.count()
         eos = {*geometry.model.eos_token_ids, codec.eos_token_id if codec else None}
         self._eos = {token for token in eos if token is not None and token < self._vocab}
         self._grammars = Grammars(codec, self._vocab, self._eos) if codec else None
+        self._vision = None
+        self._never_sampled: tuple[int, ...] = ()
+        if images := geometry.images:
+            self._vision = VisionPrompts(
+                images, codec, config.max_image_pixels, geometry.max_model_len
+            )
+            if not config.allow_vision_tokens:
+                self._never_sampled = images.tower.reserved_token_ids
 
     def requests(self, prompts: Sequence[Any], params: Sequence[Params]) -> list[Request]:
         """One request for each prompt, or a `ValueError` and none at all."""
@@ -50,10 +68,10 @@ class Intake:
         # Equal prompts become one object, whose sequences then share pages as samples do.
         known: dict[tuple[bytes, int | None], Prompt] = {}
         checked = []
-        for index, (given, own) in enumerate(zip(prompts, params, strict=True)):
+        for index, (read, own) in enumerate(zip(self._readers(prompts), params, strict=True)):
             rule = rules[id(own)]
             try:
-                prompt, text = self._prompt(given)
+                prompt, text = read()
                 max_tokens = self._max_tokens(prompt, rule)
             except ValueError as error:
                 where = f"prompt {index}: " if len(prompts) > 1 else ""
@@ -64,6 +82,16 @@ class Intake:
                 prompt = known.setdefault((prompt.fingerprint(), top), prompt)
             checked.append((prompt, text, rule, max_tokens))
         return [self._request(*parts) for parts in checked]
+
+    def _readers(self, prompts: Sequence[Any]) -> list[Callable[[], tuple[Prompt, str | None]]]:
+        """Prompts with images are read side by side: Pillow and hashlib release the GIL."""
+        with ThreadPoolExecutor(8, "jaxserve-images") as pool:
+            return [
+                pool.submit(self._prompt, given).result
+                if isinstance(given, Mapping) and "multi_modal_data" in given
+                else partial(self._prompt, given)
+                for given in prompts
+            ]
 
     def _request(self, prompt: Prompt, text: str | None, rules: _Rules, max_tokens: int) -> Request:
         params = rules.params
@@ -84,7 +112,13 @@ class Intake:
             options = {name: getattr(beam, name) for name in shared}
             given = SamplingParams(n=beam.beam_width, temperature=0, **options)
         params = check_sampling(given, self._vocab, self._geometry.max_logprobs)
-        phrases, grammar = [], None
+        phrases: list[tuple[int, ...]] = [(token,) for token in self._never_sampled]
+        grammar = None
+        if favoured := [t for t in self._never_sampled if (params.logit_bias or {}).get(t, 0) > 0]:
+            raise ValueError(
+                f"logit_bias favours {favoured[0]}, a vision token, which is never sampled "
+                "unless the engine has allow_vision_tokens=True"
+            )
         for word in params.bad_words or ():
             phrases += self.codec("bad_words").spellings(word)
         if params.stop:
@@ -128,7 +162,10 @@ class Intake:
         if not len(tokens):
             raise ValueError("the prompt is empty; it needs at least one token")
         salt = "" if salt is None else check_text("cache_salt", salt)
-        if fields.get("multi_modal_data"):
+        pictures, options = fields.get("multi_modal_data"), fields.get("mm_processor_kwargs")
+        if self._vision:
+            return self._vision.build(tokens, pictures, options, salt), text
+        if pictures:
             raise ValueError("multi_modal_data was given, but this model takes only text")
         return Prompt(tokens, salt), text
 

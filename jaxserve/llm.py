@@ -57,6 +57,7 @@ class LLM:
         chat_template_kwargs: dict[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        mm_processor_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation (a list of messages), or a list of them."""
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
@@ -69,6 +70,7 @@ class LLM:
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
             )
+            | {"mm_processor_kwargs": mm_processor_kwargs}
             for conversation in (messages if many else [messages])
         ]
         return self.generate(prompts, sampling_params, use_tqdm)

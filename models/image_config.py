@@ -60,11 +60,12 @@ class Sizing:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ImageConfig:
     tower: VisionConfig
     image: Sizing
     video: Sizing
+    limits: Mapping[str, int]  # the most images, and videos, that a prompt may have
     resample: int
     gain: np.ndarray  # [3] float32; the tower takes `pixel * gain + offset`
     offset: np.ndarray
@@ -72,7 +73,7 @@ class ImageConfig:
 
     @classmethod
     def read(
-        cls, folder: Path, tower: VisionConfig, options: Any, max_model_len: int
+        cls, folder: Path, tower: VisionConfig, options: Any, limits: Mapping[str, int]
     ) -> "ImageConfig":
         """The checkpoint's settings, with the engine's `mm_processor_kwargs` laid over them."""
         nested = read_json(folder / "processor_config.json")  # as transformers 5 saves them
@@ -82,7 +83,11 @@ class ImageConfig:
         )
         stated: dict[str, Any] = (_SMOLVLM if tower.tile_size else _QWEN) | image
         _refuse_what_we_lack(stated, tower)
-        sizings = [_sizing(each, tower).changed(options, tower) for each in (image, video or image)]
+        sizings = {
+            kind: _sizing(each, tower).changed(options, tower)
+            for kind, each in (("image", image), ("video", video or image))
+        }
+        largest = [_most_tokens(sizings[kind], tower) for kind in sizings if limits.get(kind) != 0]
 
         scale = stated.get("rescale_factor", 1 / 255) if stated.get("do_rescale", True) else 1
         normalized = stated.get("do_normalize", True)
@@ -90,12 +95,13 @@ class ImageConfig:
         std = np.broadcast_to(std, 3)
         return cls(
             tower=tower,
-            image=sizings[0],
-            video=sizings[1],
+            image=sizings["image"],
+            video=sizings["video"],
+            limits=limits,
             resample=stated["resample"],
             gain=(scale / std).astype(np.float32),
             offset=(-np.asarray(mean) / std).astype(np.float32),
-            max_tile_tokens=min(max(_most_tokens(each, tower) for each in sizings), max_model_len),
+            max_tile_tokens=max(largest, default=0),
         )
 
 

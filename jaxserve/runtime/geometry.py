@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxserve.config import EngineConfig
+from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.models.config import ModelConfig
+from jaxserve.models.image_config import ImageConfig
 from jaxserve.ops import kv
 from jaxserve.ops.attention import Attention, choose_kernel
 from jaxserve.ops.logits import BLOCK
@@ -37,11 +39,12 @@ class Geometry:
     max_tokens: int
     max_logprobs: int
     logprobs_mode: str
+    images: ImageConfig | None = None
     pages: int = 0  # the memory plan sets this
 
     @classmethod
-    def resolve(cls, config: EngineConfig, model: ModelConfig, device: jax.Device) -> Geometry:
-        on_gpu = device.platform == "gpu"
+    def resolve(cls, config: EngineConfig, checkpoint: Checkpoint, device: jax.Device) -> Geometry:
+        model, on_gpu = checkpoint.config, device.platform == "gpu"
         default_dtype = "bfloat16" if on_gpu else "float32"
         dtype = jnp.dtype(default_dtype if config.dtype == "auto" else config.dtype)
         max_model_len = config.max_model_len or model.max_length
@@ -49,6 +52,10 @@ class Geometry:
         kernel = choose_kernel(
             config.attention_kernel, device, dtype, model.head_dim, model.group_size
         )
+        images = None
+        if model.vision:
+            options, limits = config.mm_processor_kwargs, config.limit_mm_per_prompt or {}
+            images = ImageConfig.read(checkpoint.folder, model.vision, options, limits)
         return cls(
             model,
             device,
@@ -60,6 +67,7 @@ class Geometry:
             max_tokens=config.max_num_batched_tokens or (8192 if on_gpu else 512),
             max_logprobs=min(config.max_logprobs, model.vocab_size),
             logprobs_mode=config.logprobs_mode,
+            images=images,
         )
 
     @property
@@ -111,6 +119,20 @@ class Geometry:
     def score_chunk(self) -> int:
         """Prompt positions whose logits exist at once."""
         return min(1024 if self.on_gpu else 128, self.score_buckets[-1])
+
+    @cached_property
+    def tile_buckets(self) -> tuple[int, ...]:
+        """Sizes of the vision tower's program, in tokens. Empty if no images are taken."""
+        if not self.images or not (most := min(self.images.max_tile_tokens, self.max_model_len)):
+            return ()
+        # A round size lets attention take its queries in equal blocks.
+        doublings = [] if self.images.tower.tile_size else range(8 if self.on_gpu else 4, 24)
+        return _up_to([2**power for power in doublings], most + -most % 64)
+
+    @property
+    def tile_rows(self) -> int:
+        """Image tokens kept on the device: four steps' worth, beside the largest tile."""
+        return 4 * self.max_tokens + self.tile_buckets[-1] if self.tile_buckets else 0
 
     def attention(self, tokens: int) -> Attention:
         model, rows = self.model, min(tokens, self.max_sequences)

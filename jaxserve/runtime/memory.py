@@ -15,6 +15,7 @@ from jaxserve.config import EngineConfig
 from jaxserve.runtime.cuda import Card
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.programs import Programs
+from jaxserve.runtime.vision import estimate_tower_workspace
 
 GIB = 2**30
 # What the driver counts as ours beyond JAX's arrays: the CUDA context, libraries, loaded kernels,
@@ -119,6 +120,9 @@ class Planner:
             "logits and other inputs": 2 * inputs,
             label: workspace,
         }
+        if tiles := _bytes(buffers.get("tiles")):
+            claims[f"encoded images ({geometry.tile_rows} tokens)"] = tiles
+            claims["step buffers"] -= tiles
         if self._ceiling is not None:
             claims["reserve for CUDA"] = RESERVE
         return MemoryPlan(claims, geometry.pages, geometry.page_size, self._ceiling)
@@ -155,6 +159,7 @@ def _estimate_workspace(geometry: Geometry) -> int:
         geometry.max_tokens * activations,
         geometry.score_buckets[-1] * activations + 2 * geometry.score_chunk * logits_row,
         geometry.row_buckets[-1] * max(4 * logits_row, geometry.page_bytes),
+        estimate_tower_workspace(geometry),
     )
 
 

@@ -22,6 +22,7 @@ from jaxserve.runtime.model_programs import buffer_shapes, model_programs
 from jaxserve.runtime.programs import Programs
 from jaxserve.runtime.sampler import Drawn, Draws
 from jaxserve.runtime.sampler_programs import sampler_programs
+from jaxserve.runtime.vision import TileCache, vision_buffers, vision_programs
 
 
 @dataclass
@@ -59,7 +60,7 @@ class Runner:
         """Plans the memory, refusing what cannot fit. Nothing is loaded until `start`."""
         self.config, self.checkpoint = config, checkpoint
         enable_compile_cache()
-        geometry = Geometry.resolve(config, checkpoint.config, choose_device(config.devices))
+        geometry = Geometry.resolve(config, checkpoint, choose_device(config.devices))
         self.blueprint = weights.build(geometry.model, geometry.dtype)
         self.card = Card(geometry.device) if geometry.on_gpu else None
         self.planner = Planner(config, geometry, partial(_programs, self.blueprint), self.card)
@@ -98,6 +99,7 @@ class Runner:
             self.card.release()
             self.card.retain(self.planner.plan.total - RESERVE)
         self.programs.allocate()
+        self.tiles = TileCache(self.geometry, self.programs)
 
     def free(self, keep_weights: bool) -> None:
         """Drops the buffers, whose contents are lost, and returns their memory to the driver."""
@@ -115,6 +117,8 @@ class Runner:
             draws = Draws(self.geometry, self.programs, chunks, rows)
         if plan.copies:
             self._copy(plan.copies)
+        if self.geometry.tile_buckets:
+            self.tiles.place(plan.chunks, batch.offsets)
         self.programs.run("forward", batch.size, batch.packed)
         scores = self._score(plan, batch) if plan.scorings else []
         return Launch(plan, draws.launch() if draws else None, scores)
@@ -148,4 +152,6 @@ class Runner:
 
 def _programs(blueprint: weights.Blueprint, geometry: Geometry) -> Programs:
     programs = [*model_programs(geometry, blueprint), *sampler_programs(geometry)]
-    return Programs(programs, buffer_shapes(geometry, blueprint), geometry.sharding)
+    programs += vision_programs(geometry, blueprint)
+    shapes = buffer_shapes(geometry, blueprint) | vision_buffers(geometry)
+    return Programs(programs, shapes, geometry.sharding)

@@ -6,6 +6,7 @@ import base64
 import io
 import os
 import reprlib
+import threading
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from PIL import Image, ImageOps
 MAX_PIXELS = 64_000_000
 # Pillow knows dozens more, some of which it hands to other programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+# A PIL image reads its file on first use, and the same one may come to several threads at once.
+_LOADING = threading.Lock()
 
 
 def read_image(source: Any, max_pixels: int = MAX_PIXELS) -> Image.Image:
@@ -22,7 +25,8 @@ def read_image(source: Any, max_pixels: int = MAX_PIXELS) -> Image.Image:
     An image of more than `max_pixels` is refused from its header, before it is decoded.
     """
     if isinstance(source, Image.Image):
-        return _decode(source, max_pixels)
+        with _LOADING:
+            return _decode(source, max_pixels)
     if isinstance(source, bytes | bytearray | memoryview):
         return _read_file(io.BytesIO(source), "the image", max_pixels)
     if isinstance(source, str | os.PathLike):

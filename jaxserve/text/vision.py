@@ -37,11 +37,10 @@ class VisionPrompts:
         self,
         config: ImageConfig,
         codec: Codec | None,
-        limits: Mapping[str, int],
         max_image_pixels: int,
         max_model_len: int,
     ) -> None:
-        self.config, self.codec, self.limits = config, codec, limits
+        self.config, self.codec = config, codec
         self.max_image_pixels, self.max_model_len = max_image_pixels, max_model_len
         self.placeholders = {"image": config.tower.image_token_id}
         if config.tower.video_token_id is not None:
@@ -88,10 +87,9 @@ class VisionPrompts:
             if sources and kind not in self.placeholders:
                 takes = " and ".join(self.placeholders)
                 raise ValueError(f"multi_modal_data has {kind!r}, but this model takes {takes}")
-            if len(sources) > self.limits.get(kind, len(sources)):
+            if len(sources) > (limit := self.config.limits.get(kind, len(sources))):
                 raise ValueError(
-                    f"the prompt has {len(sources)} {kind}s, and limit_mm_per_prompt allows "
-                    f"{self.limits[kind]}"
+                    f"the prompt has {len(sources)} {kind}s, and limit_mm_per_prompt allows {limit}"
                 )
             for index, source in enumerate(sources):
                 try:
@@ -140,7 +138,7 @@ class VisionPrompts:
         tiling, pixels = picture.tiling, self._rendered.get(picture.key)
         if pixels is None:
             # A copy owns its memory, so the views below keep it, and its entry, alive.
-            pixels = self._rendered[picture.key] = tiling.render().copy()
+            pixels = self._rendered.setdefault(picture.key, tiling.render().copy())
         return [
             ImageSpan(
                 offset + start, tiling.tile_tokens, _tile_key(picture.key, tile), pixels[tile]

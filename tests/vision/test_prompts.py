@@ -25,14 +25,14 @@ WIDE, TALL = noise(112, 56), noise(56, 140)  # 8 and 10 tokens
 
 @pytest.fixture
 def build(tmp_path):
-    config = ImageConfig.read(tmp_path, TOWER, dict(max_pixels=100 * 784), 400)
-    prompts = VisionPrompts(config, None, dict(video=2), 10**6, 400)
+    config = ImageConfig.read(tmp_path, TOWER, dict(max_pixels=100 * 784), dict(video=2))
+    prompts = VisionPrompts(config, None, 10**6, 400)
     return lambda tokens, options=None, **data: prompts.build(np.array(tokens), data, options)
 
 
 @pytest.mark.parametrize("least, most", [(3136, 602112), (3136, 7840), (200704, 200704)])
 def test_qwen_sizes_are_those_of_transformers_and_within_the_plan(tmp_path, least, most):
-    config = ImageConfig.read(tmp_path, TOWER, dict(min_pixels=least, max_pixels=most), 10**6)
+    config = ImageConfig.read(tmp_path, TOWER, dict(min_pixels=least, max_pixels=most), {})
     sizes = np.exp(np.random.default_rng(0).uniform(0, 8.5, (400, 2))).astype(int).tolist()
     for width, height in [(1, 1), (26, 28), (200, 1), (20, 4000), (42, 70), *sizes]:
         if max(width, height) <= 200 * min(width, height):
@@ -53,8 +53,8 @@ def test_qwen_sizes_are_those_of_transformers_and_within_the_plan(tmp_path, leas
 )
 def test_smolvlm_tiles_and_labels_are_those_of_transformers(size, options):
     checkpoint, codec = Checkpoint.open(SMOLVLM), Codec.load(SMOLVLM)
-    config = ImageConfig.read(checkpoint.folder, checkpoint.config.vision, None, 8192)
-    prompts = VisionPrompts(config, codec, {}, 10**6, 8192)
+    config = ImageConfig.read(checkpoint.folder, checkpoint.config.vision, None, {})
+    prompts = VisionPrompts(config, codec, 10**6, 8192)
     text, images = "User:<image><image>\nWhich?", [noise(*size), noise(20, 900)]
     expected = smolvlm_inputs(text, images, **options)
     expanded = expected["input_ids"][0].numpy()
@@ -145,13 +145,13 @@ def test_bad_input_is_named(build, options, data, message):
 def test_processor_settings_are_read_in_both_layouts(tmp_path):
     published = dict(min_pixels=4000, max_pixels=50000, size=dict(longest_edge=9), image_std=2)
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(published))
-    config = ImageConfig.read(tmp_path, TOWER, None, 400)
+    config = ImageConfig.read(tmp_path, TOWER, None, {})
     assert (config.image.min_pixels, config.video.max_pixels) == (4000, 50000)
     np.testing.assert_allclose(config.gain, 1 / 510)
 
     image, video = (dict(size=dict(shortest_edge=5000, longest_edge=n)) for n in (60000, 7000))
     saved = dict(image_processor=image, video_processor=video)
     (tmp_path / "processor_config.json").write_text(json.dumps(saved))
-    config = ImageConfig.read(tmp_path, TOWER, dict(min_pixels=6000), 400)
+    config = ImageConfig.read(tmp_path, TOWER, dict(min_pixels=6000), {})
     assert (config.image.max_pixels, config.video.max_pixels) == (60000, 7000)
     assert config.image.min_pixels == 6000
