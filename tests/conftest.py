@@ -1,0 +1,90 @@
+"""Fixtures for all tests. Nothing here may import the server's libraries or start JAX on import."""
+
+import functools
+import importlib.util
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from tests.engines import ROOMY, SMOL, TIGHT, assert_clean
+
+
+@functools.cache
+def has_gpu():
+    platforms = os.environ.get("JAX_PLATFORMS") or "cuda"
+    if not ("cuda" in platforms or "gpu" in platforms) or not shutil.which("nvidia-smi"):
+        return False
+    cards = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    return "GPU" in cards and importlib.util.find_spec("jax_plugins") is not None
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not has_gpu():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU and jaxserve[cuda]"))
+
+
+def pytest_collection_finish():
+    # Whoever starts JAX picks its allocator. Left to a kernel test, JAX takes most of the card.
+    if has_gpu():
+        from jaxserve.runtime.devices import choose_device
+
+        choose_device(None)
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tmp_path_factory):
+    """A two-layer Llama. Copy the folder before editing it."""
+    from tests.tiny import make_checkpoint
+
+    return make_checkpoint(tmp_path_factory.mktemp("tiny_checkpoint"))
+
+
+@pytest.fixture(scope="session")
+def engines():
+    """`engines(model, **options)` gives an `LLM` on the CPU, built once for all the tests."""
+    from jaxserve import LLM
+
+    built = {}
+
+    def engine(model, **options):
+        key = str(model), tuple(sorted(options.items()))
+        if key not in built:
+            built[key] = LLM(model, devices="cpu", **options)
+        return built[key]
+
+    yield engine
+    for llm in built.values():
+        llm.close()
+
+
+@pytest.fixture
+def borrow(engines):
+    """Like `engines`, but the prefix cache starts empty and the test must leave nothing behind."""
+    borrowed = []
+
+    def engine(model, **options):
+        borrowed.append(engines(model, **options))
+        borrowed[-1].reset_prefix_cache()
+        return borrowed[-1]
+
+    yield engine
+    for llm in borrowed:
+        assert_clean(llm)
+
+
+@pytest.fixture
+def tiny_llm(borrow, tiny_checkpoint):
+    return borrow(tiny_checkpoint, **ROOMY)
+
+
+@pytest.fixture
+def tight_llm(borrow, tiny_checkpoint):
+    return borrow(tiny_checkpoint, **TIGHT)
+
+
+@pytest.fixture
+def smol_llm(borrow):
+    return borrow(SMOL, **ROOMY)
