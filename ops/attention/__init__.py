@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxserve.ops.attention.merge import merge
 from jaxserve.ops.attention.sharing import order_rows
 from jaxserve.ops.attention.tiles import BLOCK, Tiling
 
@@ -105,6 +104,4 @@ class Attention:
 
         The result has q's shape. That of a padding token may be anything, NaN included.
         """
-        results = self._module.attend(self.tiling, q, pages, table, work)
-        _, sources = self.tiling.unpack(work)
-        return merge(results, sources, self.tiling.tile_tokens).astype(q.dtype)
+        return self._module.attend(self.tiling, q, pages, table, work)

@@ -1,45 +1,34 @@
 """Combine the results of the tiles that one query was in."""
 
-import functools
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-# The score of a hidden key. It is finite so that a query which sees none of a tile's keys gets a
-# result of no weight, where -inf would give NaN.
+from jaxserve.ops.attention.tiles import Tiling
+
+# Stands for the log of zero where -inf would give NaN: a query may see none of a tile's keys.
 MASKED = -1e30
 
 
-class Results(NamedTuple):
-    """What a kernel writes. Whatever no tile covers is uninitialised."""
+def merge(tiling: Tiling, partial: jax.Array, log_weights: jax.Array, work: jax.Array) -> jax.Array:
+    """Average partial [parts, rows, kv_heads, group, head_dim] over the parts that are in use.
 
-    partial: jax.Array  # [parts, rows, kv_heads, group, head_dim], for the first `rows` tokens.
-    log_weights: jax.Array  # [capacity, kv_heads, >= tile_tokens * group]: log2 of softmax's sum.
-    direct: jax.Array | None  # [tokens, kv_heads, group, head_dim], for the tokens after those.
-
-
-def merge(results: Results, sources: jax.Array, tile_tokens: int) -> jax.Array:
-    """Average the parts that sources [parts, rows] names; [tokens, kv_heads, group, head_dim]."""
-    parts, rows, kv_heads, group, _ = results.partial.shape
+    log_weights [capacity, kv_heads, >= tile_tokens * group] has the log2 of each softmax's sum.
+    """
+    parts, rows, kv_heads, group, _ = partial.shape
+    sources = tiling.unpack(work).sources
     used = sources >= 0
-    tile, place = jnp.divmod(jnp.maximum(sources, 0), tile_tokens)
-    by_query = results.log_weights[..., : tile_tokens * group].reshape(
-        -1, kv_heads, tile_tokens, group
-    )
-    log_weights = by_query.at[tile, :, place].get(mode="promise_in_bounds")
-    log_weights = jnp.where(used[..., None, None], log_weights, MASKED)
+    tile, place = jnp.divmod(jnp.maximum(sources, 0), tiling.tile_tokens)
+    by_query = log_weights[..., : tiling.tile_tokens * group]
+    by_query = by_query.reshape(-1, kv_heads, tiling.tile_tokens, group)
+    by_part = jnp.where(used[..., None, None], by_query[tile, :, place], MASKED)
+    weights = jnp.exp2(by_part - by_part.max(axis=0))[..., None]
     # An unused part reads part 0 again: that is in the cache, and holds no stale NaN.
-    part = jnp.where(used, jnp.arange(parts)[:, None], 0)
-    partial = results.partial.at[part, jnp.arange(rows)].get(mode="promise_in_bounds")
+    results = partial[jnp.where(used, jnp.arange(parts)[:, None], 0), jnp.arange(rows)]
+    return ((results * weights).sum(axis=0) / weights.sum(axis=0)).astype(partial.dtype)
 
-    # Sums written out term by term fuse into one kernel; each reduction would be a launch.
-    peak = functools.reduce(lax.max, jnp.unstack(log_weights))
-    weights = jnp.exp2(log_weights - peak)
-    total = functools.reduce(lax.add, jnp.unstack(weights))
-    weighted = functools.reduce(lax.add, jnp.unstack(partial * weights[..., None]))
-    merged = (weighted / total[..., None]).astype(partial.dtype)
-    if results.direct is None:
-        return merged
-    return lax.dynamic_update_slice_in_dim(results.direct, merged, 0, axis=0)
+
+def overlay(merged: jax.Array, direct: jax.Array) -> jax.Array:
+    """Put merged [rows, ...] at the start of direct [tokens, ...], in place."""
+    # Without the barrier XLA tries to fuse the update into the kernels, and fails to compile.
+    merged, direct = jax.lax.optimization_barrier((merged, direct))
+    return jax.lax.dynamic_update_slice_in_dim(direct, merged, 0, axis=0)

@@ -27,8 +27,22 @@ class Tile(NamedTuple):
     part: Any  # Which of its queries' partial results this is.
     level: Any  # How many shared prefixes lie before `start`.
 
+    @classmethod
+    def read(cls, work: Any, index: Any) -> "Tile":
+        """Tile `index` of work [work_size], one scalar at a time, as a kernel must."""
+        first = index * FIELDS
+        return cls(*(work[first + field] for field in range(FIELDS)))
+
 
 FIELDS = len(Tile._fields)
+
+
+class Work(NamedTuple):
+    """A step's plan. It travels to the device as one flat int32 array."""
+
+    tiles: Any  # [capacity, FIELDS]
+    sources: Any  # [parts, rows]: tile * tile_tokens + the query's place in it, or -1 if unused.
+    parts_used: Any  # [1]: no query has a part beyond these.
 
 
 @dataclass(frozen=True)
@@ -51,23 +65,24 @@ class Tiling:
         return self.tokens // self.tile_tokens + 2 * self.rows + self.spread + 1
 
     @property
+    def sources_offset(self) -> int:
+        return self.capacity * FIELDS
+
+    @property
     def work_size(self) -> int:
-        return self.capacity * FIELDS + self.parts * self.rows
+        return self.sources_offset + self.parts * self.rows + 1
 
-    def unpack(self, work: Any) -> tuple[Any, Any]:
-        """Split work [work_size] into tiles [capacity, FIELDS] and sources [parts, rows].
-
-        A source is tile * tile_tokens + the query's place in that tile, or -1 for an unused part.
-        """
-        tiles, sources = work[: self.capacity * FIELDS], work[self.capacity * FIELDS :]
-        return tiles.reshape(-1, FIELDS), sources.reshape(self.parts, self.rows)
+    def unpack(self, work: Any) -> Work:
+        """Views of work [work_size]."""
+        tiles, sources = work[: self.sources_offset], work[self.sources_offset : -1]
+        return Work(tiles.reshape(-1, FIELDS), sources.reshape(self.parts, self.rows), work[-1:])
 
     def plan(
         self, starts: np.ndarray, stops: np.ndarray, table: np.ndarray, share: bool
     ) -> np.ndarray:
         """The work [work_size] for rows with queries starts..stops [n] and pages [n, width]."""
         work = np.zeros(self.work_size, np.int32)
-        listed, sources = self.unpack(work)
+        listed, sources, parts_used = self.unpack(work)
         sources[:] = -1
         if len(starts) == 0:
             return work
@@ -80,6 +95,7 @@ class Tiling:
         tile = Tile(*tiles)
         index, place = _enumerate(np.minimum(tile.tokens, np.maximum(self.rows - tile.token, 0)))
         sources[tile.part[index], tile.token[index] + place] = index * self.tile_tokens + place
+        parts_used[:] = tile.part.max() + 1
         return work
 
     def _spans(

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxserve.ops.attention.merge import MASKED, Results
+from jaxserve.ops.attention.merge import MASKED, merge
 from jaxserve.ops.attention.tiles import BLOCK, Tile, Tiling
 
 BATCH = 4  # Tiles computed together. They are sorted by length, so a batch wastes little.
@@ -20,9 +20,9 @@ def tiling(tokens: int, rows: int, page_size: int, kv_heads: int, group: int) ->
 
 def attend(
     tiling: Tiling, q: jax.Array, pages: jax.Array, table: jax.Array, work: jax.Array
-) -> Results:
+) -> jax.Array:
     """Run the tiles of `work` on q [tokens, kv_heads, group, head_dim]."""
-    tiles, _ = tiling.unpack(work)
+    tiles = tiling.unpack(work).tiles
     batch = min(BATCH, tiling.rows)
     tiles = jnp.pad(tiles, ((0, -len(tiles) % batch), (0, 0)))
     places = jnp.arange(tiling.tile_tokens)
@@ -50,7 +50,8 @@ def attend(
     batches = jnp.count_nonzero(Tile(*tiles[::batch].T).tokens)
     outputs, log_weights = lax.fori_loop(0, batches, run_batch, empty)
     partial = outputs[:partials].reshape(tiling.parts, tiling.rows, *q.shape[1:])
-    return Results(partial, log_weights, outputs[partials:])
+    merged = merge(tiling, partial, log_weights, work)
+    return jnp.concatenate([merged, outputs[partials + tiling.rows :]]).astype(q.dtype)
 
 
 def _attend_tiles(

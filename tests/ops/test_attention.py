@@ -51,8 +51,10 @@ def test_xla_memory_does_not_grow_with_the_context():
 
 
 def planned_tiles(tiling, batch, share=True):
-    tiles, sources = tiling.unpack(tiling.plan(batch.starts, batch.stops, batch.table, share))
-    assert not tiles[-1].any()
+    tiles, sources, parts_used = tiling.unpack(
+        tiling.plan(batch.starts, batch.stops, batch.table, share)
+    )
+    assert not tiles[-1].any() and (sources[parts_used[0] :] == -1).all()
     return [Tile(*tile) for tile in tiles.tolist() if Tile(*tile).tokens], sources
 
 

@@ -1,0 +1,249 @@
+"""Paged attention for Hopper GPUs (H100, H200), in Pallas Mosaic GPU.
+
+A thread block is one warpgroup that works on one tile of one KV head. The copy engine (TMA) brings
+pages into shared memory a few blocks ahead, and two thread blocks share a multiprocessor, so that
+one computes while the other waits.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxserve.ops.attention import hopper_merge
+from jaxserve.ops.attention.merge import MASKED, merge, overlay
+from jaxserve.ops.attention.tiles import BLOCK, Tile, Tiling
+
+RESIDENT = 264  # Thread blocks that an H100 runs at once.
+STAGES = 2  # Blocks of keys, and of values, in shared memory.
+SPREAD = 1
+WAVES = 4
+TALL = 1024
+PARTS = 8
+MERGE = 1
+KEYS, VALUES = 0, 1
+MATRIX = plgpu.Layout.WGMMA
+COLUMN = plgpu.Layout.WGMMA.reduce(1)
+
+
+def tiling(tokens: int, rows: int, page_size: int, kv_heads: int, group: int) -> Tiling:
+    # Prefill is bound by the L2 cache with 64 query rows to a tile; decode has no use for more.
+    height = 128 if tokens >= TALL and tokens > rows else 64
+    parts = 32 if rows <= 16 else 16 if rows <= 64 else PARTS
+    return Tiling(
+        tokens, rows, page_size, height // group, parts, max(1, int(SPREAD * RESIDENT) // kv_heads)
+    )
+
+
+class _Refs(NamedTuple):
+    """The kernel's arrays in device memory. Queries and results have one row for each head."""
+
+    q: Any  # [kv_heads, tokens * group, head_dim]
+    pages: Any  # [pages * kv_heads * 2, page_size, head_dim]
+    table: Any  # [rows, max_pages]
+    work: Any  # [work_size]
+    partial: Any  # [parts * rows * kv_heads * group, head_dim]
+    log_weights: Any  # [capacity, kv_heads, height]
+    direct: Any = None  # [tokens * kv_heads * group, head_dim]
+
+
+def attend(
+    tiling: Tiling, q: jax.Array, pages: jax.Array, table: jax.Array, work: jax.Array
+) -> jax.Array:
+    """Run the tiles of `work` on q [tokens, kv_heads, group, head_dim]."""
+    tokens, kv_heads, group, head_dim = q.shape
+    height = pl.cdiv(tiling.tile_tokens * group, 64) * 64
+    workers = min(tiling.capacity - 1, max(1, WAVES * RESIDENT // kv_heads))
+
+    def paged_attention(*arrays: Any, **scratch: Any) -> None:
+        refs = _Refs(*arrays)
+        worker, head = _divmod(lax.axis_index("block"), kv_heads)
+
+        def run(index: jax.Array) -> jax.Array:
+            _run_tile(tiling, group, refs, Tile.read(refs.work, index), index, head, **scratch)
+            return lax.min(index + workers, tiling.capacity - 1)
+
+        lax.while_loop(lambda index: Tile.read(refs.work, index).tokens > 0, run, worker)
+
+    def shared(shape: tuple[int, ...], rows_together: int) -> Any:
+        transforms = plgpu.TilingTransform((rows_together, 64)), plgpu.SwizzleTransform(128)
+        return plgpu.SMEM(shape, q.dtype, transforms=transforms)
+
+    partial_shape = tiling.parts, tiling.rows, kv_heads, group, head_dim
+    outputs = [
+        jax.ShapeDtypeStruct(
+            (math.prod(partial_shape[:-1]) + (hopper_merge.WARPS if MERGE == 1 else 0), head_dim),
+            q.dtype,
+        ),
+        jax.ShapeDtypeStruct((tiling.capacity, kv_heads, height + hopper_merge.WARPS), jnp.float32),
+    ]
+    if tokens > tiling.rows:
+        outputs.append(jax.ShapeDtypeStruct((tokens * kv_heads * group, head_dim), q.dtype))
+    by_head = q.swapaxes(0, 1).reshape(kv_heads, tokens * group, head_dim)
+    partial, log_weights, *direct = plgpu.kernel(
+        paged_attention,
+        out_type=outputs,
+        scratch_types={
+            # The tensor cores want rows in eights, but a tile starts and ends at any row.
+            "queries": plgpu.RefUnion(shared((height, head_dim), 1), shared((height, head_dim), 8)),
+            "blocks": shared((2 * STAGES, BLOCK, head_dim), 8),
+            "queries_ready": plgpu.Barrier(),
+            "block_ready": plgpu.Barrier(
+                num_arrivals=BLOCK // tiling.page_size, num_barriers=2 * STAGES
+            ),
+        },
+        grid=(workers * kv_heads,),
+        grid_names=("block",),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            reduction_scratch_bytes=0,
+        ),
+    )(by_head, pages.reshape(-1, tiling.page_size, head_dim), table, work)
+    if MERGE == 1:
+        merged = hopper_merge.merge(tiling, group, partial, log_weights, work)
+    elif MERGE == 0:
+        merged = merge(tiling, partial.reshape(partial_shape), log_weights, work)
+    else:
+        merged = partial.reshape(partial_shape)[0]
+    return overlay(merged, direct[0].reshape(q.shape)) if direct else merged
+
+
+def _run_tile(
+    tiling: Tiling,
+    group: int,
+    refs: _Refs,
+    tile: Tile,
+    index: jax.Array,
+    head: jax.Array,
+    *,
+    queries: Any,
+    blocks: Any,
+    queries_ready: Any,
+    block_ready: Any,
+) -> None:
+    staging, q = queries
+    (height, head_dim), kv_heads, page_size = q.shape, refs.q.shape[0], tiling.page_size
+    scale = math.log2(math.e) / math.sqrt(head_dim)
+    steps = lax.div(tile.stop - tile.start + (BLOCK - 1), BLOCK)
+
+    def find_pages(step: jax.Array) -> list[jax.Array]:
+        # Past the end, the last page is fetched again: it costs no memory traffic, and is masked.
+        first, last = tile.start + step * BLOCK, tile.stop - 1
+        columns = (lax.div(lax.min(first + k, last), page_size) for k in range(0, BLOCK, page_size))
+        return [(refs.table[tile.row, column] * kv_heads + head) * 2 for column in columns]
+
+    def slot_of(step: jax.Array, kind: Any) -> jax.Array:
+        return lax.rem(step, STAGES) * 2 + kind
+
+    def fetch(step: jax.Array, kind: Any, pages: list[jax.Array]) -> None:
+        slot = slot_of(step, kind)
+        for i, page in enumerate(pages):
+            target = blocks.at[slot, pl.ds(i * page_size, page_size)]
+            plgpu.copy_gmem_to_smem(refs.pages.at[page + kind], target, block_ready.at[slot])
+
+    def add_block(step: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        output, peak, total = carry
+        first_key, ahead = tile.start + step * BLOCK, step + STAGES
+        keys, values = slot_of(step, KEYS), slot_of(step, VALUES)
+        upcoming = find_pages(ahead)
+
+        def query_times_keys(accumulator: Any) -> jax.Array:
+            plgpu.wgmma(accumulator, q, blocks.at[keys].transpose((1, 0)))
+            return accumulator[...]
+
+        def hide_later_keys(scores: jax.Array) -> jax.Array:
+            query = lax.div(plgpu.broadcasted_iota(jnp.int32, (height,), 0, layout=COLUMN), group)
+            last_seen = jnp.minimum(tile.position + query, tile.stop - 1) - first_key
+            key = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=MATRIX)
+            return jnp.where(key <= _across(last_seen, scores), scores, -jnp.inf)
+
+        plgpu.barrier_wait(block_ready.at[keys])
+        scores = pl.run_scoped(query_times_keys, plgpu.ACC((height, BLOCK), jnp.float32))
+        pl.when(ahead < steps)(lambda: fetch(ahead, KEYS, upcoming))
+        seen_by_all = lax.min(tile.position + 1, tile.stop)
+        scores = lax.cond(first_key + BLOCK > seen_by_all, hide_later_keys, lambda s: s, scores)
+
+        new_peak = jnp.maximum(peak, scores.max(axis=1) * scale)
+        decay = jnp.exp2(peak - new_peak)
+        weights = jnp.exp2(scores * scale - _across(new_peak, scores))
+        total = total * decay + weights.sum(axis=1)
+        weights = weights.astype(q.dtype)
+        output *= _across(decay, output)
+
+        plgpu.barrier_wait(block_ready.at[values])
+        pl.when(first_key + BLOCK > tile.stop)(
+            lambda: _clear_tail(blocks.at[values], tile.stop - first_key)
+        )
+        add_values = pl.run_state(lambda acc: plgpu.wgmma(acc, weights, blocks.at[values]))
+        output = add_values(plgpu.ACC.init(output))
+        pl.when(ahead < steps)(lambda: fetch(ahead, VALUES, upcoming))
+        return output, new_peak, total
+
+    own_queries = refs.q.at[head, pl.ds(tile.token * group, height)]
+    plgpu.copy_gmem_to_smem(own_queries, staging, queries_ready)
+
+    @pl.loop(0, 2 * lax.min(steps, STAGES))
+    def _fill_pipeline(slot: jax.Array) -> None:
+        step, kind = _divmod(slot, 2)
+        fetch(step, kind, find_pages(step))
+
+    plgpu.barrier_wait(queries_ready)
+    q[...] = staging[...]
+    plgpu.commit_smem()
+
+    empty = (
+        plgpu.layout_cast(jnp.zeros((height, head_dim), jnp.float32), MATRIX),
+        plgpu.layout_cast(jnp.full((height,), MASKED, jnp.float32), COLUMN),
+        plgpu.layout_cast(jnp.zeros((height,), jnp.float32), COLUMN),
+    )
+    output, peak, total = lax.fori_loop(0, steps, add_block, empty)
+    total = jnp.maximum(total, 1e-9)  # It is zero for a query that saw none of these keys.
+    staging[...] = (output * _across(1 / total, output)).astype(q.dtype)
+    plgpu.commit_smem()
+    pl.loop(0, tile.tokens)(
+        functools.partial(_store_token, tiling, group, refs, tile, head, staging)
+    )
+    refs.log_weights[index, head, :height] = peak + jnp.log(total) * math.log2(math.e)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _store_token(
+    tiling: Tiling,
+    group: int,
+    refs: _Refs,
+    tile: Tile,
+    head: jax.Array,
+    staging: Any,
+    place: jax.Array,
+) -> None:
+    token, kv_heads = tile.token + place, refs.q.shape[0]
+
+    def store(target: Any, slot: jax.Array) -> None:
+        rows = pl.ds((slot * kv_heads + head) * group, group)
+        plgpu.copy_smem_to_gmem(staging.at[pl.ds(place * group, group)], target.at[rows])
+
+    pl.when(token < tiling.rows)(lambda: store(refs.partial, tile.part * tiling.rows + token))
+    if refs.direct is not None:
+        pl.when(token >= tiling.rows)(lambda: store(refs.direct, token))
+
+
+def _clear_tail(values: Any, keep: jax.Array) -> None:
+    """Zero values [BLOCK, head_dim] from row `keep` on: a weight of zero does not cancel a NaN."""
+    block = values[...]
+    key = plgpu.broadcasted_iota(jnp.int32, (BLOCK,), 0, layout=COLUMN)
+    values[...] = jnp.where(_across(key, block) < keep, block, jnp.zeros((), block.dtype))
+    plgpu.commit_smem()
+
+
+def _across(column: jax.Array, like: jax.Array) -> jax.Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(column, like.shape, [0]), MATRIX)
+
+
+def _divmod(x: jax.Array, y: int) -> tuple[jax.Array, jax.Array]:
+    return lax.div(x, y), lax.rem(x, y)

@@ -1,0 +1,92 @@
+"""`merge.merge` as one Mosaic GPU kernel. XLA makes two or three, and a launch is most of the cost.
+
+A thread block merges one token's heads of one KV head, and each of its warps takes a head at a time.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxserve.ops.attention.merge import MASKED
+from jaxserve.ops.attention.tiles import Tiling
+
+WARPS = 4  # Heads are read in fours, so both inputs need this many rows to spare at their ends.
+TOGETHER = 4  # Parts whose loads are in flight at once.
+
+
+def merge(
+    tiling: Tiling, group: int, partial: jax.Array, log_weights: jax.Array, work: jax.Array
+) -> jax.Array:
+    """Merge partial [parts * rows * kv_heads * group, head_dim] to [rows, kv_heads, group, head_dim]."""
+    kv_heads, head_dim = log_weights.shape[1], partial.shape[1]
+    height = pl.cdiv(group, WARPS) * WARPS
+    by_warp_and_lane = plgpu.Tiling(((WARPS, head_dim), (head_dim // 32,)))
+    matrix = plgpu.Layout.TILED(by_warp_and_lane, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+    column = matrix.reduce(1)
+
+    def across(x: jax.Array) -> jax.Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(x, (height, head_dim), [0]), matrix)
+
+    def merge_attention(
+        partial: Any, log_weights: Any, work: Any, merged: Any, staging: Any
+    ) -> None:
+        token, head = lax.axis_index("token"), lax.axis_index("head")
+
+        def heads_of(slot: jax.Array, count: int) -> Any:
+            return pl.ds((slot * kv_heads + head) * group, count)
+
+        def load_part(part: jax.Array) -> tuple[jax.Array, jax.Array]:
+            slot = part * tiling.rows + token
+            source = work[tiling.sources_offset + slot]
+            used, source = source >= 0, lax.max(source, 0)
+            tile, place = lax.div(source, tiling.tile_tokens), lax.rem(source, tiling.tile_tokens)
+            log_weight = _load(log_weights.at[tile, head, pl.ds(place * group, height)], column)
+            # An unused part reads part 0 again: that is in the cache, and holds no stale NaN.
+            result = _load(partial.at[heads_of(lax.select(used, slot, token), height)], matrix)
+            return result, jnp.where(used, log_weight, -jnp.inf)
+
+        def add_parts(step: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            output, peak, total = carry
+            parts = [load_part(step * TOGETHER + i) for i in range(TOGETHER)]
+            new_peak = functools.reduce(lax.max, (log_weight for _, log_weight in parts), peak)
+            decay = jnp.exp2(peak - new_peak)
+            output, total = output * across(decay), total * decay
+            for result, log_weight in parts:
+                weight = jnp.exp2(log_weight - new_peak)
+                output, total = output + result.astype(jnp.float32) * across(weight), total + weight
+            return output, new_peak, total
+
+        empty = (
+            plgpu.layout_cast(jnp.zeros((height, head_dim), jnp.float32), matrix),
+            plgpu.layout_cast(jnp.full((height,), MASKED, jnp.float32), column),
+            plgpu.layout_cast(jnp.zeros((height,), jnp.float32), column),
+        )
+        steps = lax.div(work[tiling.work_size - 1] + (TOGETHER - 1), TOGETHER)
+        output, _, total = lax.fori_loop(0, steps, add_parts, empty)
+        staging[...] = (output * across(1 / total)).astype(staging.dtype)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(staging.at[:group], merged.at[heads_of(token, group)])
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    assert tiling.parts % TOGETHER == 0
+    merged = plgpu.kernel(
+        merge_attention,
+        out_type=jax.ShapeDtypeStruct((tiling.rows * kv_heads * group, head_dim), partial.dtype),
+        scratch_types=[plgpu.SMEM((height, head_dim), partial.dtype)],
+        grid=(tiling.rows, kv_heads),
+        grid_names=("token", "head"),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+    )(partial, log_weights, work)
+    return merged.reshape(tiling.rows, kv_heads, group, head_dim)
+
+
+def _load(ref: Any, layout: Any) -> jax.Array:
+    index = ((),) if jax.__version_info__ < (0, 11, 2) else ()  # Required before, refused after.
+    return plgpu.load(ref, *index, layout=layout, optimized=False)

@@ -1,0 +1,73 @@
+"""The GPU kernels without a GPU: lowered for CUDA, and run in Pallas's interpreters."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxserve.ops import kv
+from jaxserve.ops.attention import Attention
+from tests.ops.attention_cases import lay_out, prefix, row, worst_error
+
+SHAPES = {
+    "one row": (jnp.bfloat16, (4, 7, 128, 32, 1, 1)),
+    "decode": (jnp.float16, (3, 3, 64, 16, 256, 256)),
+    "prefill": (jnp.bfloat16, (1, 6, 128, 64, 8192, 256)),
+}
+MIXED = [prefix(200, row(1), row(57), row(70)), row(16), row(75, 23)]
+
+
+def lower_for_cuda(kernel, shape):
+    dtype, sizes = SHAPES[shape]
+    attention = Attention(kernel, *sizes)
+    kv_heads, group, head_dim, page_size, tokens, rows = sizes
+    traced = jax.jit(attention).trace(
+        jax.ShapeDtypeStruct((tokens, kv_heads, group, head_dim), dtype),
+        jax.ShapeDtypeStruct(kv.pages_shape(1000, kv_heads, page_size, head_dim), dtype),
+        jax.ShapeDtypeStruct((rows, 64), jnp.int32),
+        jax.ShapeDtypeStruct((attention.work_size,), jnp.int32),
+    )
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_hopper_lowers(shape):
+    assert "mosaic_gpu" in lower_for_cuda("hopper", shape)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the interpreter needs jax 0.12")
+@pytest.mark.parametrize(
+    "sizes, forest",
+    [
+        ((2, 7, 128, 32, 32, 8), MIXED),
+        ((1, 3, 64, 16, 8, 8), [row(131, 8)]),
+        ((1, 6, 64, 64, 1024, 4), [row(90, 50), row(3)]),
+    ],
+    ids=["mixed", "split chunk", "tall tiles"],
+)
+def test_hopper_in_the_interpreter(sizes, forest, capsys):
+    attention = Attention("hopper", *sizes)
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+        assert worst_error(attention, lay_out(forest, attention.page_size), jnp.bfloat16) < 1e-2
+    assert "RACE DETECTED" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_ampere_lowers(shape):
+    a100 = jax.sharding.AbstractDevice("NVIDIA A100-SXM4-80GB", num_cores=None, platform="gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=a100)):
+        assert "triton" in lower_for_cuda("ampere", shape)
+
+
+@pytest.mark.parametrize(
+    "sizes, forest",
+    [((2, 7, 128, 32, 32, 8), MIXED), ((1, 3, 64, 16, 8, 8), [row(131, 8)])],
+    ids=["mixed", "split chunk"],
+)
+def test_ampere_in_the_interpreter(sizes, forest, monkeypatch):
+    monkeypatch.setattr(pl, "pallas_call", functools.partial(pl.pallas_call, interpret=True))
+    attention = Attention("ampere", *sizes)
+    assert worst_error(attention, lay_out(forest, attention.page_size), jnp.float16) < 1.5e-3
