@@ -24,12 +24,14 @@ class Run:
     rng: np.random.Generator
     vocab_size: int
     shrink: int = 1  # divides all lengths, for warming up and for small machines
+    reserved: tuple[int, ...] = ()  # a vision model's placeholders, which text may not hold
 
     def length(self, tokens: int) -> int:
         return max(1, tokens // self.shrink)
 
     def ids(self, tokens: int) -> list[int]:
-        return self.rng.integers(self.vocab_size, size=self.length(tokens)).tolist()
+        ids = self.rng.integers(self.vocab_size, size=self.length(tokens))
+        return (np.where(np.isin(ids, self.reserved), 0, ids) if self.reserved else ids).tolist()
 
     def prompts(self, count: int, tokens: int) -> list[PromptType]:
         return [{"prompt_token_ids": self.ids(tokens)} for _ in range(count)]
