@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,10 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxserve.runtime.compile_cache import ExecutableCache
+
 # cuBLAS is as fast as XLA's own matrix kernels here, and compiles in a third of the time.
 GPU_COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 
 Key = tuple[str, int]
+
+# Lowering is pure Python. In turns, the first programs reach the compiler sooner.
+_LOWERING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,9 @@ class Program:
     inputs: tuple[Any, ...]  # their shapes
     reads: tuple[str, ...] = ()
     updates: tuple[str, ...] = ()
+    # Set for a program that rewrites a weight: its first input, which is donated. These are the
+    # bytes that its other inputs may take on the device.
+    staging: int | None = None
 
 
 class Programs:
@@ -40,10 +49,14 @@ class Programs:
     """
 
     def __init__(
-        self, programs: Iterable[Program], shapes: dict[str, Any], sharding: jax.sharding.Sharding
+        self,
+        programs: Iterable[Program],
+        shapes: dict[str, Any],
+        sharding: jax.sharding.Sharding,
+        cache: ExecutableCache | None = None,
     ) -> None:
         self.list = {(program.name, program.size): program for program in programs}
-        self.shapes, self.sharding = shapes, sharding
+        self.shapes, self.sharding, self._cache = shapes, sharding, cache
         self.buffers: dict[str, Any] = {}
         self._compiled: dict[Key, jax.stages.Compiled] = {}
         self._compiling: dict[Key, Future[jax.stages.Compiled]] = {}
@@ -61,8 +74,8 @@ class Programs:
         return result
 
     def allocate(self) -> None:
-        """Fills with zeros every buffer that is missing."""
-        for name in self.shapes.keys() - self.buffers.keys():
+        """Fills with zeros every buffer that is missing, other than the weights."""
+        for name in self.shapes.keys() - self.buffers.keys() - {"weights"}:
             self.buffers[name] = jax.tree.map(self._zeros, self.shapes[name])
 
     def free(self, names: Iterable[str]) -> None:
@@ -91,15 +104,18 @@ class Programs:
         """Bytes that a program needs beyond its arguments. A lost donation would show here."""
         memory = self.compiled(key).memory_analysis()
         assert memory is not None
-        return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+        made = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+        return made + (self.list[key].staging or 0)
 
     def warm_up(self) -> None:
         """Runs each program on zeros, since a first run loads kernels and records graphs.
 
         The largest go first, so that the allocator cuts the others' memory out of theirs.
         """
-        for key in sorted(self.list, key=self.workspace, reverse=True):
-            inputs = jax.tree.map(self._zero_input, self.list[key].inputs)
+        steps = [key for key, program in self.list.items() if program.staging is None]
+        for key in sorted(steps, key=self.workspace, reverse=True):
+            # Made on the host: making them on the device would compile a program for each shape.
+            inputs = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.list[key].inputs)
             jax.block_until_ready(self.run(*key, *inputs))
 
     def trace(self, key: Key) -> jax.stages.Traced:
@@ -114,17 +130,19 @@ class Programs:
             return program.function(*arguments)
 
         function.__name__ = f"{program.name}_{program.size}"  # as profiles will show it
-        donated = tuple(range(len(program.reads), len(shapes)))
+        donated = tuple(range(len(program.reads), len(shapes) + (program.staging is not None)))
         return jax.jit(function, donate_argnums=donated).trace(*arguments)
 
     def _compile(self, key: Key) -> jax.stages.Compiled:
-        devices: set[Any] = self.sharding.device_set
-        on_gpu = any(device.platform == "gpu" for device in devices)
-        return self.trace(key).lower().compile(GPU_COMPILER_OPTIONS if on_gpu else None)
+        def compile() -> jax.stages.Compiled:
+            devices: set[Any] = self.sharding.device_set
+            on_gpu = any(device.platform == "gpu" for device in devices)
+            with _LOWERING:
+                lowered = self.trace(key).lower()
+            return lowered.compile(GPU_COMPILER_OPTIONS if on_gpu else None)
+
+        return self._cache.get(f"{key[0]}_{key[1]}", compile) if self._cache else compile()
 
     def _zeros(self, shape: jax.ShapeDtypeStruct) -> jax.Array:
         return jnp.zeros(shape.shape, shape.dtype, device=shape.sharding or self.sharding)
 
-    def _zero_input(self, shape: jax.ShapeDtypeStruct) -> np.ndarray:
-        # Made on the host: making them on the device would compile a program for each shape.
-        return np.zeros(shape.shape, shape.dtype)

@@ -14,8 +14,9 @@ from jaxserve.models import weights
 from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.ops.sampling import EMPTY
 from jaxserve.runtime.batch import Batch
+from jaxserve.runtime.compile_cache import ExecutableCache, enable_jax_cache
 from jaxserve.runtime.cuda import Card
-from jaxserve.runtime.devices import choose_device, enable_compile_cache
+from jaxserve.runtime.devices import KEPT_BY_JAX, choose_device
 from jaxserve.runtime.geometry import Geometry, bucket
 from jaxserve.runtime.memory import RESERVE, Planner
 from jaxserve.runtime.model_programs import buffer_shapes, model_programs
@@ -23,6 +24,7 @@ from jaxserve.runtime.programs import Programs
 from jaxserve.runtime.sampler import Drawn, Draws
 from jaxserve.runtime.sampler_programs import sampler_programs
 from jaxserve.runtime.vision import TileCache, vision_buffers, vision_programs
+from jaxserve.runtime.weight_programs import weight_programs
 
 
 @dataclass
@@ -59,10 +61,13 @@ class Runner:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         """Plans the memory, refusing what cannot fit. Nothing is loaded until `start`."""
         self.config, self.checkpoint = config, checkpoint
-        enable_compile_cache()
         geometry = Geometry.resolve(config, checkpoint, choose_device(config.devices))
         self.blueprint = weights.build(geometry.model, geometry.dtype)
         self.card = Card(geometry.device) if geometry.on_gpu else None
+        if not geometry.on_gpu:
+            enable_jax_cache()
+        if config.enable_sleep_mode and self.card and self.card.is_hoarded:
+            raise ValueError(f"enable_sleep_mode=True cannot be honoured. {KEPT_BY_JAX}")
         self.planner = Planner(config, geometry, partial(_programs, self.blueprint), self.card)
 
     @property
@@ -81,6 +86,7 @@ class Runner:
             loaded = self._read_weights()
             if self.card:
                 self.planner.confirm()
+                self.card.release()
         finally:
             self.programs.stop_compiling()
         self.programs.buffers["weights"] = loaded
@@ -96,9 +102,9 @@ class Runner:
     def allocate(self) -> None:
         """Makes the pages and the other buffers of a step."""
         if self.card:
-            self.card.release()
             self.card.retain(self.planner.plan.total - RESERVE)
-        self.programs.allocate()
+        with jax.default_device(self.geometry.device):  # zeros are first made there
+            self.programs.allocate()
         self.tiles = TileCache(self.geometry, self.programs)
 
     def free(self, keep_weights: bool) -> None:
@@ -153,5 +159,7 @@ class Runner:
 def _programs(blueprint: weights.Blueprint, geometry: Geometry) -> Programs:
     programs = [*model_programs(geometry, blueprint), *sampler_programs(geometry)]
     programs += vision_programs(geometry, blueprint)
+    programs += weight_programs(blueprint)
     shapes = buffer_shapes(geometry, blueprint) | vision_buffers(geometry)
-    return Programs(programs, shapes, geometry.sharding)
+    cache = ExecutableCache([geometry.device], geometry) if geometry.on_gpu else None
+    return Programs(programs, shapes, geometry.sharding, cache)
