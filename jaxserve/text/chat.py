@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
 import reprlib
 from collections.abc import Mapping
@@ -19,6 +21,14 @@ _RESERVED = {
 }
 # The mark of a template that takes a list of content parts, as those of vision models do.
 _LOOP_OVER_PARTS = re.compile(r"\bfor\s+\w+\s+in\s+[\w.\['\"]*content\b")
+_TOOLS_NOTE = """You can call these functions:
+<tools>
+{}
+</tools>
+Write each call like this:
+<tool_call>
+{{"name": <the function's name>, "arguments": <a JSON object>}}
+</tool_call>"""
 
 
 def render(
@@ -40,9 +50,13 @@ def render(
         raise ValueError("continue_final_message needs add_generation_prompt=False")
     if reserved := _RESERVED.intersection(variables):
         raise ValueError(f"chat_template_kwargs may not set {', '.join(sorted(reserved))}")
-    conversation = [_message(f"messages[{i}]", m, template) for i, m in enumerate(messages)]
+    conversation = [_message(f"messages[{i}]", m) for i, m in enumerate(messages)]
+    if "tools" not in template:
+        conversation = _with_tools_as_text(conversation, tools)
+    for place, message in enumerate(conversation):
+        message["content"] = _content(f"messages[{place}]", message["content"], template)
     try:
-        rendered, _ = render_jinja_template(
+        result: Any = render_jinja_template(
             [conversation],
             tools=list(tools) if tools else None,
             chat_template=template,
@@ -52,30 +66,77 @@ def render(
         )
     except Exception as error:  # a template is a program, and can raise anything
         raise ValueError(f"messages: the chat template failed: {error}") from error
-    return rendered[0]
+    return result[0][0]
 
 
-def _message(field: str, message: Any, template: str) -> dict[str, Any]:
+def _message(field: str, message: Any) -> dict[str, Any]:
+    """A checked copy, whose content is a string or a list of parts."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f"{field} must be a dict with a role; got {reprlib.repr(message)}")
-    content, takes_parts = message.get("content"), _LOOP_OVER_PARTS.search(template)
+    content = message.get("content")
     if content is None and message["role"] == "assistant":
         content = ""  # a turn that only calls tools
     elif isinstance(content, list | tuple):
-        parts = [_part(f"{field}.content[{i}]", part) for i, part in enumerate(content)]
-        if takes_parts and parts:
-            content = parts
-        elif all(part["type"] == "text" for part in parts):
-            content = "\n".join(part["text"] for part in parts)
-        else:
-            raise ValueError(f"{field}.content: this model's chat template takes only text")
+        content = [_part(f"{field}.content[{i}]", part) for i, part in enumerate(content)] or ""
     elif not isinstance(content, str):
         raise ValueError(
             f"{field}.content must be a string or a list of parts; got {reprlib.repr(content)}"
         )
-    if isinstance(content, str) and takes_parts and "string" not in template:
-        content = [_part(field, content)]  # it would loop over the characters, and print nothing
-    return {**message, "content": content}
+    checked = {**message, "content": content}
+    if calls := message.get("tool_calls"):
+        listed = calls if isinstance(calls, list | tuple) else [None]
+        checked["tool_calls"] = [_call(f"{field}.tool_calls", call) for call in listed]
+    return checked
+
+
+def _call(field: str, call: Any) -> dict[str, Any]:
+    """OpenAI sends the arguments as a string of JSON, where templates expect a dict."""
+    match call:
+        case {"function": {"name": str(name), "arguments": arguments}}:
+            if isinstance(arguments, str):
+                with contextlib.suppress(ValueError, RecursionError):
+                    arguments = json.loads(arguments or "{}")
+            return {**call, "function": {"name": name, "arguments": arguments}}
+    raise ValueError(f"{field} must be a list of calls, each a function with name and arguments")
+
+
+def _with_tools_as_text(conversation: list[dict[str, Any]], tools: Any) -> list[dict[str, Any]]:
+    """For a template that would drop them, writes tools and calls out in Qwen's form."""
+    for message in conversation:
+        for call in message.pop("tool_calls", None) or ():
+            _append(message, f"<tool_call>\n{_json(call['function'])}\n</tool_call>")
+    if tools:
+        if conversation[0]["role"] != "system":
+            conversation = [{"role": "system", "content": ""}, *conversation]
+        _append(conversation[0], _TOOLS_NOTE.format("\n".join(map(_json, tools))))
+    return conversation
+
+
+def _json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError as error:
+        raise ValueError(f"tools and their calls must be JSON: {error}") from None
+
+
+def _append(message: dict[str, Any], text: str) -> None:
+    if isinstance(content := message["content"], list):
+        content.append({"type": "text", "text": text})
+    else:
+        message["content"] = f"{content}\n{text}" if content else text
+
+
+def _content(field: str, content: str | list[dict[str, Any]], template: str) -> Any:
+    """The content in the form that this template reads."""
+    takes_parts = _LOOP_OVER_PARTS.search(template)
+    if isinstance(content, str):
+        # A template that never asks would loop over the characters, and print nothing.
+        return [_part(field, content)] if takes_parts and "string" not in template else content
+    if takes_parts:
+        return content
+    if any(part["type"] != "text" for part in content):
+        raise ValueError(f"{field}.content: this model's chat template takes only text")
+    return "\n".join(part["text"] for part in content)
 
 
 def _part(field: str, part: Any) -> dict[str, Any]:

@@ -153,16 +153,9 @@ class Codec:
     def _template(self, given: str | None, has_tools: bool) -> str:
         named = self._vocabulary.chat_templates
         if given is not None:
-            template = named.get(check_text("chat_template", given), given)
-        elif has_tools and "tool_use" in named:
-            template = named["tool_use"]
-        elif "default" in named:
-            template = named["default"]
-        else:
+            return named.get(check_text("chat_template", given), given)
+        if has_tools and "tool_use" in named:
+            return named["tool_use"]
+        if "default" not in named:
             raise ValueError("chat_template: this tokenizer has none; pass one, or send a prompt")
-        if has_tools and "tools" not in template:
-            raise ValueError(
-                "tools: this model's chat template would not show them to the model; "
-                "use a chat_template that does"
-            )
-        return template
+        return named["default"]

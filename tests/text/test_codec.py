@@ -93,6 +93,22 @@ def test_a_template_sees_variables_tools_and_special_tokens(smol):
     assert text == 'calm [{"name": "f"}] <|im_end|>'
 
 
+def test_tools_reach_the_model_whatever_its_template(smol):
+    call = {"function": {"name": "add", "arguments": '{"a": 1}'}}
+    messages = [*QUESTION, {"role": "assistant", "content": None, "tool_calls": [call]}]
+    text = smol.render_chat(messages, tools=[{"name": "add"}])
+    assert '<tools>\n{"name": "add"}\n</tools>' in text
+    assert '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call><|im_end|>' in text
+    native = "{{ tools[0].name }} {{ messages[1].tool_calls[0].function.arguments.a }}"
+    assert smol.render_chat(messages, tools=[{"name": "add"}], chat_template=native) == "add 1"
+    assert call["function"]["arguments"] == '{"a": 1}'
+
+
+def test_a_template_that_takes_only_parts_is_given_parts(smol):
+    template = "{% for part in messages[0]['content'] %}{{ part['text'] }}{% endfor %}"
+    assert smol.render_chat(QUESTION, chat_template=template) == QUESTION[0]["content"]
+
+
 def test_a_vision_model_uses_its_processors_template():
     content = [{"type": "image_url", "image_url": {"url": "x"}}, {"type": "text", "text": "Hi"}]
     codec = Codec.load("HuggingFaceTB/SmolVLM-256M-Instruct")
@@ -107,7 +123,8 @@ def test_a_vision_model_uses_its_processors_template():
         ([{"role": "user", "content": 3}], {}, "content"),
         ([{"role": "user", "content": [{"type": "audio"}]}], {}, r"content\[0\]"),
         ([{"role": "user", "content": [{"type": "image"}]}], {}, "only text"),
-        (QUESTION, {"tools": [{"name": "f"}]}, "tools"),
+        (QUESTION, {"tools": "f"}, "tools"),
+        ([{"role": "assistant", "tool_calls": [{}]}], {}, "tool_calls"),
         (QUESTION, {"continue_final_message": True}, "add_generation_prompt"),
         (QUESTION, {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
         (QUESTION, {"chat_template": "{% if %}"}, "template"),

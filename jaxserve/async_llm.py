@@ -1,0 +1,119 @@
+"""The engine for asyncio programs: requests come and go while it runs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import time
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar
+
+from jaxserve.config import EngineConfig
+from jaxserve.engine import Engine
+from jaxserve.engine_thread import EngineThread, Mode, Submission
+from jaxserve.errors import EngineDeadError
+from jaxserve.outputs import BeamSearchOutput, RequestOutput, Stats
+from jaxserve.sampling_params import BeamSearchParams, SamplingParams
+
+T = TypeVar("T")
+
+
+class AsyncLLM:
+    """Takes the options of `LLM`, and runs the engine on a thread of its own.
+
+    A request ends when its caller leaves: by cancelling its task or closing its generator.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._engine = Engine(EngineConfig.from_options(model, **options))
+        self._thread = EngineThread(self._engine)
+        self._close = weakref.finalize(self, self._thread.close)
+
+    async def generate(
+        self,
+        prompt: str | Mapping[str, Any],
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        delta: bool = False,
+    ) -> AsyncIterator[RequestOutput]:
+        """Yields the output so far or, with `delta`, only what is new, until `finished`.
+
+        `request_id` is a label for `abort` and for the outputs. It need not be unique.
+        """
+        params = self._engine.default_params() if sampling_params is None else sampling_params
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"sampling_params must be a SamplingParams; got {params!r}")
+        mode: Mode = "delta" if delta else "cumulative"
+        with contextlib.ExitStack() as exits:
+            async for _, output in await self._submit([prompt], params, mode, exits, request_id):
+                yield output
+
+    async def beam_search(
+        self, prompt: str | Mapping[str, Any], params: BeamSearchParams
+    ) -> BeamSearchOutput:
+        if not isinstance(params, BeamSearchParams):
+            raise ValueError(f"params must be a BeamSearchParams; got {params!r}")
+        with contextlib.ExitStack() as exits:
+            _, output = await anext(await self._submit([prompt], params, "final", exits))
+            return output
+
+    async def chat_prompt(
+        self, messages: Sequence[Mapping[str, Any]], **options: Any
+    ) -> Mapping[str, Any]:
+        """A conversation as a prompt for `generate`. Takes the template options of `LLM.chat`."""
+        return await asyncio.to_thread(self._engine.chat_prompt, messages, **options)
+
+    async def abort(self, request_id: str) -> None:
+        """Ends every running request with this id. Its last output has finish_reason "abort"."""
+        await self._call(lambda _: self._thread.abort(request_id))
+
+    async def reset_prefix_cache(self) -> None:
+        await self._call(Engine.reset_prefix_cache)
+
+    async def stats(self) -> Stats:
+        return await self._call(Engine.stats)
+
+    async def check_health(self) -> None:
+        """Raises `EngineDeadError` if the engine is closed or has failed beyond repair."""
+        if self._thread.error:
+            raise EngineDeadError(self._thread.error)
+
+    def close(self) -> None:
+        """Frees the device. Callers that still wait get `EngineDeadError`."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def _call(self, function: Callable[[Engine], T]) -> T:
+        """Runs `function` on the engine's thread, between two steps."""
+        return await asyncio.wrap_future(self._thread.post(lambda: function(self._engine)))
+
+    async def _submit(
+        self,
+        prompts: list[Any],
+        params: SamplingParams | BeamSearchParams,
+        mode: Mode,
+        exits: contextlib.ExitStack,
+        label: str | None = None,
+    ) -> Submission:
+        """Returns once the engine has taken the prompts, which it drops when `exits` closes."""
+        arrival = time.monotonic()
+        await self.check_health()
+        requests = await asyncio.to_thread(self._engine.prepare, prompts, [params] * len(prompts))
+        submission = exits.enter_context(self._owning(Submission(requests, mode, label)))
+        await self._call(lambda _: self._thread.add(submission, arrival))
+        return submission
+
+    @contextlib.contextmanager
+    def _owning(self, submission: Submission) -> Iterator[Submission]:
+        try:
+            yield submission
+        finally:
+            self._thread.post(lambda: self._thread.drop(submission))

@@ -1,0 +1,80 @@
+"""`jaxserve serve MODEL`"""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from jaxserve.cli import options
+from jaxserve.server.settings import Settings
+
+_LIMITS = {
+    "max_body_bytes": "longest body of a request",
+    "max_queued_sequences": "most choices being answered at once; more get 429",
+    "max_request_pixels": "most pixels in all the images of a request, before resizing",
+    "client_timeout": "seconds that a client may take to send a body, or go without reading",
+    "step_timeout": "seconds after which a step counts as stuck, and the server exits",
+    "drain_timeout": "seconds that running requests get after SIGTERM",
+    "media_timeout": "seconds to fetch one image",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="hub name or folder")
+    add = parser.add_argument_group("server options").add_argument
+    add("--host", default="127.0.0.1", help="(default: %(default)s)")
+    add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
+    add("--api-key", help="required everywhere but at /health (default: $JAXSERVE_API_KEY)")
+    add("--served-model-name", nargs="+", metavar="NAME", help="what clients call the model")
+    add("--chat-template", help="a Jinja template, or its file, in place of the model's")
+    add(
+        "--generation-config",
+        choices=("auto", "none", "vllm"),
+        default="auto",
+        help="auto: a request that sets no sampling option gets the checkpoint's; vllm: as none",
+    )
+    add(
+        "--allowed-media-domains",
+        nargs="+",
+        default=[],
+        metavar="HOST[:PORT]",
+        help="where images may be fetched from (default: nowhere, only data URLs)",
+    )
+    add("--enable-log-requests", action="store_true", help="log prompts and their options")
+    for name, text in _LIMITS.items():
+        default = getattr(Settings, name)
+        flag, text = f"--{name.replace('_', '-')}", f"{text} (default: {default})"
+        add(flag, type=type(default), default=default, metavar="N", help=text)
+    options.add_engine_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from jaxserve.server.process import serve
+
+    if not 0 <= args.port < 2**16:
+        raise ValueError(f"--port must be from 0 to 65535; got {args.port}")
+    for name in _LIMITS:
+        if not 0 < getattr(args, name) < float("inf"):
+            raise ValueError(f"--{name.replace('_', '-')} must be a number above 0")
+    api_key = os.environ.get("JAXSERVE_API_KEY") if args.api_key is None else args.api_key
+    if api_key == "":
+        raise ValueError("the API key is empty; give one, or leave it out to serve without a key")
+    settings = Settings(
+        model_names=tuple(args.served_model_name or [args.model]),
+        api_key=api_key,
+        chat_template=read_template(args.chat_template),
+        checkpoint_defaults=args.generation_config == "auto",
+        log_requests=args.enable_log_requests,
+        allowed_media_domains=tuple(args.allowed_media_domains),
+        **{name: getattr(args, name) for name in _LIMITS},
+    )
+    serve(args.host, args.port, settings, {"model": args.model, **options.engine_options(args)})
+
+
+def read_template(given: str | None) -> str | None:
+    if given is not None and os.path.isfile(given):
+        with open(given, encoding="utf-8") as file:
+            return file.read()
+    if given is not None and "{" not in given:
+        raise ValueError(f"--chat-template: {given!r} is neither a file nor a Jinja template")
+    return given

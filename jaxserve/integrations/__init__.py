@@ -1,0 +1,1 @@
+"""Thin adapters to other libraries. Each needs its own optional extra."""

@@ -1,0 +1,91 @@
+"""The routes."""
+
+from importlib.metadata import PackageNotFoundError, version
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+
+from jaxserve.server import errors
+from jaxserve.server.guard import Guard
+from jaxserve.server.metrics import EngineMetrics
+from jaxserve.server.protocol import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    ErrorReply,
+    TokenizeBody,
+)
+from jaxserve.server.replies import Json, to_json
+from jaxserve.server.service import Service
+
+_JSON_PATHS = ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize")
+
+
+def build_app(service: Service) -> FastAPI:
+    # The interactive documentation is left out, since it loads scripts from another host.
+    app = FastAPI(
+        title="jaxserve",
+        version=_version(),
+        docs_url=None,
+        redoc_url=None,
+        responses={"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}},
+    )
+    app.add_middleware(Guard, settings=service.settings, json_paths=_JSON_PATHS)
+    for kind in (*errors.EXPECTED, Exception):
+        app.add_exception_handler(kind, _refuse)
+    registry = CollectorRegistry()
+    registry.register(EngineMetrics(service.thread))
+
+    @app.post("/v1/completions")
+    async def completions(body: CompletionBody, request: Request) -> Response:
+        return await service.complete(body, request.scope["exits"])
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(body: ChatBody, request: Request) -> Response:
+        return await service.chat(body, request.scope["exits"])
+
+    @app.post("/tokenize")
+    async def tokenize(body: TokenizeBody, request: Request) -> Response:
+        return _json(await service.tokenize(body, request.scope["exits"]))
+
+    @app.post("/detokenize")
+    def detokenize(body: DetokenizeBody) -> Response:
+        return _json(service.detokenize(body))
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return _json({"object": "list", "data": service.models()})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return _json(service.model(name))
+
+    @app.get("/health")
+    async def health() -> Response:
+        await service.llm.check_health()
+        return _json({"status": "ok"})
+
+    @app.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/version")
+    async def server_version() -> Response:
+        return _json({"version": app.version})
+
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return errors.error_response(error)
+
+
+def _json(content: Json) -> Response:
+    return Response(to_json(content), media_type="application/json")
+
+
+def _version() -> str:
+    try:
+        return version("jaxserve")
+    except PackageNotFoundError:  # run from a checkout
+        return "unknown"

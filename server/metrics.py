@@ -1,0 +1,52 @@
+"""Prometheus metrics, read from what the engine's thread last published: a scrape never waits."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from jaxserve.engine_thread import EngineThread, Histogram
+
+# The field of `Stats`, the metric's name, and its help text.
+_GAUGES = [
+    ("requests", "requests", "Requests in the engine"),
+    ("running", "num_requests_running", "Sequences that are running"),
+    ("waiting", "num_requests_waiting", "Sequences that wait for room"),
+    ("pages_in_use", "kv_pages_in_use", "KV pages held by running sequences"),
+    ("pages_total", "kv_pages", "KV pages in all"),
+]
+_COUNTERS = [
+    ("preemptions", "num_preemptions", "Times that a sequence gave up its pages"),
+    ("prompt_tokens_computed", "prompt_tokens_computed", "Prompt tokens run through the model"),
+    ("prompt_tokens_cached", "prefix_cache_hits", "Prompt tokens found in the prefix cache"),
+    ("generated_tokens", "generation_tokens", "Tokens generated"),
+    ("steps", "steps", "Steps of the engine"),
+    ("compilations", "compilations", "Programs compiled"),
+]
+
+
+class EngineMetrics(Collector):
+    def __init__(self, thread: EngineThread) -> None:
+        self.thread = thread
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self.thread.stats
+        for kind, table in ((Gauge, _GAUGES), (Counter, _COUNTERS)):
+            for field, name, text in table:
+                yield kind(f"jaxserve:{name}", text, getattr(stats, field))
+        share = stats.pages_in_use / max(stats.pages_total, 1)
+        yield Gauge("jaxserve:kv_cache_usage_perc", "Share of KV pages in use, from 0 to 1", share)
+        first, between = self.thread.first_token, self.thread.between_tokens
+        yield _histogram("time_to_first_token_seconds", "From arrival to the first token", first)
+        yield _histogram("inter_token_latency_seconds", "Between a request's tokens", between)
+
+
+def _histogram(name: str, text: str, histogram: Histogram) -> Metric:
+    bounds = [*(str(float(bound)) for bound in histogram.BOUNDS), "+Inf"]
+    buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
+    return HistogramMetricFamily(f"jaxserve:{name}", text, buckets, histogram.sum)

@@ -1,0 +1,105 @@
+"""The life of the server's process: bind, load, serve, drain, exit."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import logging
+import signal
+import socket
+import sys
+from typing import Any
+
+import uvicorn
+
+from jaxserve.async_llm import AsyncLLM
+from jaxserve.server.app import build_app
+from jaxserve.server.service import Service
+from jaxserve.server.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    """Leaves when the engine is dead or stuck, so that a supervisor can start a new one."""
+
+    def __init__(self, service: Service) -> None:
+        config = uvicorn.Config(
+            build_app(service),
+            log_level="warning",
+            access_log=False,
+            ws="none",
+            lifespan="off",
+            timeout_keep_alive=75,  # longer than clients keep theirs, so none reuses a closing one
+            timeout_graceful_shutdown=int(service.settings.drain_timeout) + 5,
+        )
+        super().__init__(config)
+        self.thread, self.settings = service.thread, service.settings
+        self.failure: str | None = None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for host, port, *_ in (listener.getsockname() for listener in sockets or ()):
+            address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            print(f"Serving {self.settings.model_names[0]} at {address}", flush=True)
+
+    async def on_tick(self, counter: int) -> bool:
+        if self.thread.stuck_for() > self.settings.step_timeout:
+            self.thread.abandon("the engine is stuck in a step (--step-timeout)")
+        return await super().on_tick(counter) or self.thread.error is not None
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.failure = self.thread.error
+        # Requests that outlast the drain get an error, rather than a connection cut in mid-reply.
+        asyncio.get_running_loop().call_later(
+            self.settings.drain_timeout, self.thread.abandon, "the server is shutting down"
+        )
+        await super().shutdown(sockets)
+
+
+def serve(host: str, port: int, settings: Settings, engine_options: dict[str, Any]) -> None:
+    """Returns after SIGTERM or SIGINT. Exits with status 1 if the engine fails."""
+    # Bound first, so that a port in use is reported before minutes of loading.
+    with _bind(host, port) as listener, AsyncLLM(**engine_options) as llm:
+        service = Service(llm, settings)
+        if service.defaults:
+            logger.warning(
+                "Requests that set no sampling option get the checkpoint's: %s. "
+                "Turn this off with --generation-config none.",
+                service.defaults,
+            )
+        server = _Server(service)
+        _prepare_interpreter(service)
+        for stop in (signal.SIGTERM, signal.SIGINT):
+            # Having drained, uvicorn raises the signal again, which would kill the process.
+            signal.signal(stop, server.handle_exit)
+        server.run([listener])
+    if server.failure:
+        raise SystemExit(f"jaxserve: {server.failure}")
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        *kind, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(*kind)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise ValueError(f"cannot listen at {host}:{port}: {error}") from None
+    return listener
+
+
+def _prepare_interpreter(service: Service) -> None:
+    if codec := service.engine.codec:
+        # The first chat would otherwise import transformers, and hold up every stream meanwhile.
+        hello = [{"role": "user", "content": "Hello"}]
+        template = service.settings.chat_template
+        with contextlib.suppress(*(() if template else (ValueError,))):
+            codec.render_chat(hello, chat_template=template)
+    # The engine's thread gives up the GIL many times a step, and by default waits up to 5 ms to
+    # get it back each time.
+    sys.setswitchinterval(0.0005)
+    # Or each full collection walks all that start-up made, with the device idle meanwhile.
+    gc.collect()
+    gc.freeze()

@@ -1,0 +1,248 @@
+"""The engine's outputs in OpenAI's shapes.
+
+These are plain dicts, as a stream makes thousands a second. A whole reply is built by the same code
+as a stream whose only chunk holds everything.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from jaxserve.outputs import BeamSearchOutput, CompletionOutput, Logprobs, RequestOutput
+from jaxserve.server import tools
+from jaxserve.server.protocol import ChatBody, CompletionBody, GenerationBody
+from jaxserve.text.codec import Codec
+
+Json = dict[str, Any]
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_CONTINUATIONS = bytes(range(0x80, 0xC0))  # the bytes of UTF-8 that start no character
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+class Reply:
+    """Turns the outputs of one HTTP request into its chunks, or into its whole body."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, body: GenerationBody, model: str, codec: Codec | None) -> None:
+        self.body, self.codec = body, codec
+        self.head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+        options = body.stream_options
+        self._final_usage = bool(options and options.include_usage)
+        self._running_usage = bool(options and options.continuous_usage_stats)
+        self._opening = f'data: {to_json(self.head)[:-1]},"choices":['
+        self._prompts: dict[int, RequestOutput] = {}  # the first output of each
+        self._begun: set[int] = set()
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+
+    def whole(self, outputs: list[tuple[int, Any]]) -> str:
+        choices = [choice for place, output in outputs for choice in self._choices(place, output)]
+        choices.sort(key=lambda choice: choice["index"])
+        return to_json({**self.head, "choices": choices, "usage": self._usage(), **self._extras()})
+
+    def chunks(self, place: int, output: Any) -> str:
+        """Server-sent events, one for each choice that has news."""
+        events = ""
+        for choice in self._choices(place, output):
+            rest = f',"usage":{to_json(self._usage())}' if self._running_usage else ""
+            if self._final_usage and not rest:
+                rest = ',"usage":null'
+            if extras := self._extras():
+                rest += f",{to_json(extras)[1:-1]}"
+            events += f"{self._opening}{to_json(choice)}]{rest}}}\n\n"
+        return events
+
+    def last_chunks(self) -> str:
+        usage = f'{self._opening}],"usage":{to_json(self._usage())}}}\n\n'
+        return f"{usage if self._final_usage else ''}data: [DONE]\n\n"
+
+    def _choices(self, place: int, output: RequestOutput | BeamSearchOutput) -> Iterator[Json]:
+        if isinstance(output, BeamSearchOutput):
+            output = _as_samples(output)
+        if place not in self._prompts:
+            self._prompts[place] = output
+            self._prompt_tokens += len(output.prompt_token_ids)
+            self._cached_tokens += output.num_cached_tokens
+        for sample in output.outputs:
+            if sample.finish_reason == "error":
+                raise HTTPException(422, f"the request could not go on: {sample.stop_reason}")
+            index = place * self.body.n + sample.index
+            prompt = None if index in self._begun else self._prompts[place]
+            self._begun.add(index)
+            self._completion_tokens += len(sample.token_ids)
+            choice: Json = {
+                "index": index,
+                "finish_reason": sample.finish_reason,
+                "stop_reason": sample.stop_reason,
+            }
+            if self.body.return_token_ids:
+                choice["token_ids"] = sample.token_ids
+            self._fill(choice, sample, prompt)
+            yield choice
+
+    def _fill(self, choice: Json, sample: CompletionOutput, prompt: RequestOutput | None) -> None:
+        """Adds what is special to the route. `prompt` comes with the first piece of a choice."""
+        raise NotImplementedError
+
+    def _extras(self) -> Json:
+        return {}
+
+    def _usage(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }
+
+    def _token(self, token: int) -> str:
+        if self.codec is None or self.body.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return self.codec.token_text(token)
+
+    def _about_prompt(self, prompt: RequestOutput) -> Json:
+        """vLLM's fields for the prompt's ids and logprobs."""
+        fields: Json = {}
+        if self.body.return_token_ids:
+            fields["prompt_token_ids"] = prompt.prompt_token_ids
+        if self.body.prompt_logprobs is not None and prompt.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = [
+                entry
+                and {
+                    token: {
+                        "logprob": _finite(score.logprob),
+                        "rank": score.rank,
+                        "decoded_token": self._token(token),
+                    }
+                    for token, score in entry.items()
+                }
+                for entry in prompt.prompt_logprobs
+            ]
+        return fields
+
+
+class CompletionReply(Reply):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    body: CompletionBody
+
+    def __init__(self, body: CompletionBody, model: str, codec: Codec | None) -> None:
+        super().__init__(body, model, codec)
+        self._offsets: dict[int, int] = {}
+
+    def _fill(self, choice: Json, sample: CompletionOutput, prompt: RequestOutput | None) -> None:
+        choice["text"], choice["logprobs"] = sample.text, None
+        echoed = ""
+        if prompt:
+            choice.update(self._about_prompt(prompt))
+            if self.body.echo:
+                echoed = self._prompt_text(prompt)
+                choice["text"] = echoed + sample.text
+        if self.body.logprobs is None:
+            return
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        if prompt and self.body.echo:
+            self._add_logprobs(columns, prompt.prompt_token_ids, prompt.prompt_logprobs, 0, False)
+        offset = self._offsets.get(choice["index"], len(echoed))
+        skip = self.body.skip_special_tokens
+        offset = self._add_logprobs(columns, sample.token_ids, sample.logprobs, offset, skip)
+        choice["logprobs"], self._offsets[choice["index"]] = columns, offset
+
+    def _prompt_text(self, prompt: RequestOutput) -> str:
+        if prompt.prompt is not None or self.codec is None:
+            return prompt.prompt or ""
+        return self.codec.decode(prompt.prompt_token_ids, skip_special_tokens=False)
+
+    def _add_logprobs(
+        self, columns: Json, tokens: list[int], logprobs: Logprobs | None, offset: int, skip: bool
+    ) -> int:
+        """Returns the offset in the text after these tokens. `skip`: it lacks the special ones."""
+        for token, entry in zip(tokens, logprobs or [None] * len(tokens), strict=True):
+            top: dict[str, float] = {}
+            # Best first: of tokens that read alike, clients must see the likeliest.
+            for other, score in sorted((entry or {}).items(), key=lambda item: -item[1].logprob):
+                top.setdefault(self._token(other), _finite(score.logprob))
+            columns["tokens"].append(self._token(token))
+            columns["token_logprobs"].append(_finite(entry[token].logprob) if entry else None)
+            columns["top_logprobs"].append(top or None)
+            columns["text_offset"].append(offset)
+            if self.codec:
+                offset += len(self.codec.token_bytes(skip)[token].translate(None, _CONTINUATIONS))
+        return offset
+
+
+class ChatReply(Reply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    body: ChatBody
+
+    def __init__(self, body: ChatBody, model: str, codec: Codec | None) -> None:
+        super().__init__(body, model, codec)
+        self._readers: dict[int, tools.Reader | None] = {}
+        self._described = False
+
+    def _extras(self) -> Json:
+        described, self._described = self._described, True
+        return {} if described else self._about_prompt(self._prompts[0])
+
+    def _fill(self, choice: Json, sample: CompletionOutput, prompt: RequestOutput | None) -> None:
+        message: Json = {"content": sample.text}
+        if prompt:
+            message["role"], self._readers[sample.index] = "assistant", tools.reader(self.body)
+        if reader := self._readers[sample.index]:
+            content, calls = reader.feed(sample.text, last=sample.finished())
+            message["content"] = content or (None if reader.count else "")
+            if calls:
+                message["tool_calls"] = calls
+            if reader.count and sample.finish_reason == "stop":
+                choice["finish_reason"] = "tool_calls"
+            if not self.body.stream:
+                for call in calls:
+                    del call["index"]
+        choice["delta" if self.body.stream else "message"] = message
+        choice["logprobs"] = {"content": self._logprobs(sample)} if self.body.logprobs else None
+
+    def _logprobs(self, sample: CompletionOutput) -> list[Json]:
+        content = []
+        for token, entry in zip(sample.token_ids, sample.logprobs or (), strict=True):
+            assert entry
+            best = sorted(entry, key=lambda other: -entry[other].logprob)
+            top = [self._scored(t, entry[t].logprob) for t in best[: self.body.top_logprobs or 0]]
+            content.append({**self._scored(token, entry[token].logprob), "top_logprobs": top})
+        return content
+
+    def _scored(self, token: int, logprob: float) -> Json:
+        data = list(self.codec.token_bytes()[token]) if self.codec else None
+        return {"token": self._token(token), "logprob": _finite(logprob), "bytes": data}
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
+
+
+def _as_samples(output: BeamSearchOutput) -> RequestOutput:
+    prompt = output.prompt_token_ids
+    samples = [
+        CompletionOutput(
+            index,
+            beam.text,
+            beam.tokens[len(prompt) :],
+            None,
+            None,
+            beam.finish_reason,
+            beam.stop_reason,
+        )
+        for index, beam in enumerate(output.sequences)
+    ]
+    return RequestOutput("", None, prompt, None, samples, True, output.num_cached_tokens)

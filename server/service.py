@@ -1,0 +1,188 @@
+"""The work behind the routes: from a checked body to a response."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response, StreamingResponse
+
+from jaxserve.async_llm import AsyncLLM
+from jaxserve.engine_thread import Submission
+from jaxserve.sampling_params import BeamSearchParams, SamplingParams
+from jaxserve.server import errors, media, tools
+from jaxserve.server.params import SAMPLING_FIELDS, engine_params
+from jaxserve.server.protocol import (
+    ChatBody,
+    CompletionBody,
+    Conversation,
+    DetokenizeBody,
+    TokenizeBody,
+)
+from jaxserve.server.replies import ChatReply, CompletionReply, Json, Reply, to_json
+from jaxserve.server.settings import MAX_PROMPTS, Settings
+from jaxserve.text.codec import Codec
+from jaxserve.validation import check_token_ids
+
+logger = logging.getLogger(__name__)
+_BLOCK = 2**18
+
+
+class Service:
+    def __init__(self, llm: AsyncLLM, settings: Settings) -> None:
+        self.llm, self.engine, self.thread, self.settings = llm, llm._engine, llm._thread, settings
+        model = self.engine.checkpoint.config
+        self.vocab_size, self.sees = model.vocab_size, model.vision is not None
+        self.queued = 0  # sequences of the requests that are being answered
+        self.created = int(time.time())
+        recommended, plain = vars(self.engine.default_params()), vars(SamplingParams())
+        self.defaults = {
+            name: recommended[name]
+            for name in SAMPLING_FIELDS
+            if settings.checkpoint_defaults and recommended[name] != plain[name]
+        }
+
+    async def complete(self, body: CompletionBody, exits: ExitStack) -> Response:
+        self._check_model(body.model)
+        given: list[Any] = body.prompt if isinstance(body.prompt, list) else [body.prompt]
+        if not given or isinstance(given[0], int):
+            given = [given]
+        if len(given) > MAX_PROMPTS:
+            raise ValueError(f"prompt: a request may hold {MAX_PROMPTS}; got {len(given)}")
+        params = engine_params(body, self.defaults, None)
+        exits.enter_context(self._places(len(given) * body.n))
+        if isinstance(given[0], str):
+            self._check_length("prompt", max(map(len, given)))
+        if isinstance(given[0], str) and not body.add_special_tokens:
+            given = await asyncio.to_thread(lambda: [self._codec().encode(t, False) for t in given])
+        key = "prompt" if isinstance(given[0], str) else "prompt_token_ids"
+        reply = CompletionReply(body, self.settings.model_names[0], self.engine.codec)
+        return await self._answer([{key: prompt} for prompt in given], params, reply, exits)
+
+    async def chat(self, body: ChatBody, exits: ExitStack) -> Response:
+        self._check_model(body.model)
+        params = engine_params(body, self.defaults, tools.forced_schema(body))
+        exits.enter_context(self._places(body.n))
+        reply = ChatReply(body, self.settings.model_names[0], self.engine.codec)
+        return await self._answer([await self._chat_prompt(body)], params, reply, exits)
+
+    async def tokenize(self, body: TokenizeBody, exits: ExitStack) -> Json:
+        self._check_model(body.model)
+        exits.enter_context(self._places(1))
+        if (body.prompt is None) == (not body.messages):
+            raise ValueError("prompt: send either this or messages")
+        if body.prompt is None:
+            ids = list((await self._chat_prompt(body))["prompt_token_ids"])
+        else:
+            self._check_length("prompt", len(body.prompt))
+            ids = await asyncio.to_thread(
+                self._codec().encode, body.prompt, body.add_special_tokens
+            )
+        return {"count": len(ids), "max_model_len": self.engine.max_model_len, "tokens": ids}
+
+    def detokenize(self, body: DetokenizeBody) -> Json:
+        self._check_model(body.model)
+        ids = check_token_ids("tokens", body.tokens, max(self._codec().size, self.vocab_size))
+        return {"prompt": self._codec().decode(ids, skip_special_tokens=False)}
+
+    def models(self) -> list[Json]:
+        common = {"object": "model", "created": self.created, "owned_by": "jaxserve"}
+        sizes = {"max_model_len": self.engine.max_model_len, "vocab_size": self.vocab_size}
+        return [{"id": name, **common, **sizes} for name in self.settings.model_names]
+
+    def model(self, name: str) -> Json:
+        self._check_model(name)
+        return self.models()[self.settings.model_names.index(name)]
+
+    def _check_model(self, name: str | None) -> None:
+        if name and name not in self.settings.model_names:
+            served = ", ".join(self.settings.model_names)
+            raise HTTPException(404, f"model: {name[:200]!r} is not served here; use {served}")
+
+    def _check_length(self, field: str, characters: int) -> None:
+        """Tokenizing takes far more memory than the text, so a hopeless one is refused unread."""
+        if characters > (limit := max(2**20, 64 * self.engine.max_model_len)):
+            raise ValueError(f"{field} may be {limit} characters long; got {characters}")
+
+    def _codec(self) -> Codec:
+        if self.engine.codec is None:
+            raise ValueError("this server runs without a tokenizer, and takes only token ids")
+        return self.engine.codec
+
+    @contextmanager
+    def _places(self, count: int) -> Iterator[None]:
+        """Held until the reply has been sent, so that slow readers count against the limit."""
+        count, limit = max(count, 1), self.settings.max_queued_sequences
+        if count > limit:
+            raise ValueError(f"n: a request may ask for {limit} choices in all; got {count}")
+        if self.queued + count > limit:
+            message = f"the queue of {limit} sequences is full; try again later"
+            raise HTTPException(429, message, {"Retry-After": "1"})
+        self.queued += count
+        try:
+            yield
+        finally:
+            self.queued -= count
+
+    async def _chat_prompt(self, body: Conversation) -> Json:
+        messages = [message.model_dump(exclude_none=True) for message in body.messages]
+        await media.load_images(messages, self.settings, self.sees)
+        self._check_length("messages", len(repr((messages, body.tools))))
+        prompt = await self.llm.chat_prompt(
+            messages,
+            tools=[tool.model_dump(exclude_none=True) for tool in body.tools or ()] or None,
+            chat_template=self.settings.chat_template,
+            chat_template_kwargs=body.chat_template_kwargs,
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+        )
+        return dict(prompt)
+
+    async def _answer(
+        self,
+        prompts: list[Json],
+        params: SamplingParams | BeamSearchParams,
+        reply: Reply,
+        exits: ExitStack,
+    ) -> Response:
+        """Whatever can be refused is refused here, before the first byte of a stream."""
+        body = reply.body
+        if body.cache_salt is not None:
+            prompts = [{**prompt, "cache_salt": body.cache_salt} for prompt in prompts]
+        if self.settings.log_requests:
+            logger.info("%s: %r with %r", reply.head["id"], prompts, params)
+        outputs = await self.llm._submit(
+            prompts, params, "delta" if body.stream else "final", exits
+        )
+        if body.stream:
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            return StreamingResponse(_events(outputs, reply), 200, headers, "text/event-stream")
+        # With logprobs this can take seconds, which the other clients should not wait for.
+        data = (await asyncio.to_thread(reply.whole, [item async for item in outputs])).encode()
+        if len(data) <= _BLOCK:
+            return Response(data, media_type="application/json")
+        headers = {"Content-Length": str(len(data))}
+        return StreamingResponse(_blocks(data), 200, headers, "application/json")
+
+
+async def _events(outputs: Submission, reply: Reply) -> AsyncIterator[str]:
+    try:
+        async for place, output in outputs:
+            if chunks := reply.chunks(place, output):
+                yield chunks
+        yield reply.last_chunks()
+    except Exception as error:
+        if not isinstance(error, errors.EXPECTED):
+            logger.exception("A stream failed")
+        yield f"data: {to_json(errors.describe(error)[1])}\n\ndata: [DONE]\n\n"
+
+
+async def _blocks(data: bytes) -> AsyncIterator[bytes]:
+    """A long body in parts, so that a client that stops reading is noticed and dropped."""
+    for start in range(0, len(data), _BLOCK):
+        yield data[start : start + _BLOCK]

@@ -1,0 +1,27 @@
+"""The options of the server, as opposed to those of its engine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+MAX_JSON_DEPTH = 64
+MAX_PROMPTS = 2048  # in one request
+MAX_IMAGES = 32  # in one request
+MAX_IMAGE_BYTES = 20 * 2**20
+
+
+@dataclass(frozen=True)
+class Settings:
+    model_names: tuple[str, ...]  # the first is the one in replies
+    api_key: str | None = None
+    chat_template: str | None = None
+    checkpoint_defaults: bool = True
+    log_requests: bool = False
+    max_body_bytes: int = 32 * 2**20
+    max_queued_sequences: int = 8192
+    client_timeout: float = 60.0
+    step_timeout: float = 300.0
+    drain_timeout: float = 30.0
+    allowed_media_domains: tuple[str, ...] = ()
+    max_request_pixels: int = 64_000_000
+    media_timeout: float = 10.0

@@ -1,0 +1,171 @@
+import http.client
+import json
+import signal
+import socket
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from tokenizers import Tokenizer, processors
+
+from jaxserve.cli import main
+from tests.server.harness import HEADERS, KEY, ROOMY, TIGHT, Server, added_up, read, wait_for
+from tests.tiny import edit_json, make_checkpoint
+
+LONG = dict(prompt="Hello", max_tokens=100, ignore_eos=True, temperature=0)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("kind", [{"n": 4}, {"n": 2, "use_beam_search": True, "max_tokens": 60}])
+def test_a_hang_up_ends_the_work_within_two_steps(tight, stream, kind):
+    with tight.held(LONG | kind | {"stream": stream}) as connection:
+        before = tight.metrics()
+        assert before["requests"] == 1
+        connection.close()
+        for _ in range(10):  # turns of the server's event loop
+            tight.ok("/health")
+    tight.wait_until_empty()
+    assert tight.metrics()["steps_total"] - before["steps_total"] <= 2
+
+
+def test_equal_request_ids_are_separate_requests(tight):
+    alone, headers = tight.ok("/v1/completions", **LONG), HEADERS | {"X-Request-Id": "same"}
+    leaves, stays = (tight.send("/v1/completions", LONG | {"stream": True}, headers) for _ in "ab")
+    leaves.getresponse().close()
+    leaves.close()
+    assert added_up(read(stays)[1]) == alone["choices"]
+
+
+def test_metrics_count_tokens_and_waits(tight):
+    before = tight.metrics()
+    tight.ok("/v1/completions", prompt=[9, 8, 7], max_tokens=5, ignore_eos=True)
+    grown = {name: value - before[name] for name, value in tight.metrics().items()}
+    assert (grown["prompt_tokens_computed_total"], grown["generation_tokens_total"]) == (3, 5)
+    assert grown["time_to_first_token_seconds_count"] == 1
+    assert grown["inter_token_latency_seconds_count"] == 4
+    assert grown["inter_token_latency_seconds_sum"] > 0
+    kinds = {family.type for family in text_string_to_metric_families(tight.ok("/metrics"))}
+    assert kinds == {"gauge", "counter", "histogram"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_failed_step_fails_its_waiters_and_the_engine_carries_on(tight, stream):
+    healthy = tight.ok("/v1/completions", **LONG)["choices"]
+    with tight.held(LONG | {"stream": stream}) as waiter:
+        tight.order("fail")
+    status, reply = read(waiter)
+    error = (reply[-1] if stream else reply)["error"]
+    assert (status, error["code"]) == (200 if stream else 500, 500)
+    assert "fell off" in error["message"]
+    assert tight.ok("/health") and tight.ok("/v1/completions", **LONG)["choices"] == healthy
+
+
+def test_an_engine_beyond_repair_fails_its_waiters_and_exits(tmp_path, tiny_folder):
+    with Server(tmp_path, tiny_folder, TIGHT) as server:
+        with server.held(LONG) as waiter:
+            server.order("fail for good")
+        assert read(waiter)[0] == 503
+        assert server.process.wait(60) == 1
+
+
+def test_a_stuck_step_fails_its_waiters_and_exits(tmp_path, tiny_folder):
+    with Server(tmp_path, tiny_folder, TIGHT, "--step-timeout", "1") as server:
+        server.order("hold")
+        status, reply = server.ask("/v1/completions", LONG)
+        assert status == 503 and "stuck" in reply["error"]["message"]
+        assert server.process.wait(60) == 1
+
+
+def refuses_connections(server):
+    try:
+        socket.create_connection(("127.0.0.1", server.port)).close()
+    except ConnectionError:
+        return True
+
+
+def test_sigterm_finishes_what_is_running_and_takes_no_more(tmp_path, tiny_folder):
+    with Server(tmp_path, tiny_folder, TIGHT) as server:
+        with server.held(LONG) as running:
+            server.process.send_signal(signal.SIGTERM)
+            wait_for(lambda: refuses_connections(server))
+        assert read(running)[1]["usage"]["completion_tokens"] == 100
+        assert server.process.wait(60) == 0
+
+
+def test_a_drain_that_lasts_too_long_ends_in_errors(tmp_path, tiny_folder):
+    with Server(tmp_path, tiny_folder, TIGHT, "--drain-timeout", "0.2") as server:
+        with server.held(LONG) as running:
+            server.process.send_signal(signal.SIGTERM)
+            assert read(running)[0] == 503
+        assert server.process.wait(60) == 0
+
+
+@pytest.fixture(scope="module")
+def unusual(tmp_path_factory):
+    """A checkpoint that adds BOS and recommends top_k=1, on a server with little patience."""
+    folder = make_checkpoint(tmp_path_factory.mktemp("unusual"))
+    edit_json(folder / "generation_config.json", do_sample=True, top_k=1)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    bos = ("<|im_start|>", 1)
+    tokenizer.post_processor = processors.TemplateProcessing(f"{bos[0]} $A", special_tokens=[bos])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (template := folder / "other.jinja").write_text(
+        "<|im_start|>{{ messages[0].content }}{{ end }}"
+    )
+    flags = f"{ROOMY} --client-timeout 1 --max-queued-sequences 16 --enable-log-requests"
+    with Server(folder, folder, flags, "--chat-template", template) as server:
+        yield server
+
+
+def test_bos_is_added_once(unusual):
+    def prompt_ids(path, **body):
+        reply = unusual.ok(path, max_tokens=1, return_token_ids=True, **body)
+        return (reply | reply["choices"][0])["prompt_token_ids"]
+
+    bare = prompt_ids("/v1/completions", prompt="Hello!", add_special_tokens=False)
+    assert prompt_ids("/v1/completions", prompt=bare) == bare
+    assert prompt_ids("/v1/completions", prompt="Hello!") == [1, *bare]
+    chat = dict(messages=[{"role": "user", "content": "Hello"}], chat_template_kwargs={"end": "!"})
+    assert prompt_ids("/v1/chat/completions", **chat) == [1, *bare]
+    assert "Hello!" in unusual.log.read_text()
+
+
+def test_the_checkpoints_sampling_applies_only_if_the_request_has_none(unusual):
+    def distinct(**options):
+        reply = unusual.ok("/v1/completions", prompt="Hello", n=4, seed=0, **options)
+        return len({choice["text"] for choice in reply["choices"]})
+
+    assert (distinct(), distinct(temperature=1)) == (1, 4)
+    assert "'top_k': 1" in unusual.log.read_text()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_stops_reading_is_dropped(unusual, stream):
+    # The reply takes tens of megabytes, more than the sockets' buffers hold.
+    body = dict(prompt=[9] * 1000, n=16, prompt_logprobs=20, max_tokens=1, stream=stream)
+    before = unusual.metrics()["generation_tokens_total"]
+    slow = unusual.send("/v1/completions", body)
+    wait_for(lambda: unusual.metrics()["generation_tokens_total"] > before)
+    wait_for(lambda: unusual.ask("/v1/completions", {"prompt": "a", "max_tokens": 1})[0] == 200)
+    with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+        read(slow)
+
+
+def test_a_body_that_never_arrives_times_out(unusual):
+    assert unusual.ask("/tokenize", b"{", HEADERS | {"Content-Length": "9"})[0] == 408
+
+
+def test_a_port_in_use_is_reported_before_the_model_loads(tight):
+    with pytest.raises(SystemExit, match="cannot listen"):
+        main(["serve", "no-such-model", "--port", str(tight.port)])
+
+
+def test_bench_loads_a_server(tight, tmp_path, capsys):
+    before = tight.metrics()["generation_tokens_total"]
+    flags = f"--url {tight.url} --api-key {KEY} --requests 8 --shrink 20 --passes 1 --out"
+    main(["bench", *flags.split(), str(tmp_path / "out")])
+    figures = json.loads((tmp_path / "out").read_text())
+    generated = tight.metrics()["generation_tokens_total"] - before
+    assert 0.8 * generated < figures["tokens"] < generated  # the rest was the warm-up
+    for name in ("first_token_ms", "between_tokens_ms"):
+        assert 0 <= figures[name]["p50"] <= figures[name]["p99"] > 0
+    assert "first token" in capsys.readouterr().out
