@@ -12,7 +12,7 @@ from typing import Any
 
 CHOICES: dict[str, tuple[Any, ...]] = {
     "dtype": ("auto", "bfloat16", "float16", "float32"),
-    "load_format": ("auto", "dummy"),
+    "load_format": ("auto", "dummy", "orbax"),
     "block_size": (16, 32, 64),
     "logprobs_mode": ("raw_logprobs", "temperature_logprobs", "processed_logprobs"),
     "attention_kernel": ("auto", "hopper", "ampere", "xla"),
@@ -46,7 +46,7 @@ class EngineConfig:
     tokenizer: str | None = _option(None, "hub name or folder of the tokenizer, if not the model's")
     revision: str | None = _option(None, "branch, tag or commit of a hub model")
     dtype: str = _option("auto", "auto is bfloat16 on a GPU and float32 on a CPU")
-    load_format: str = _option("auto", "dummy draws random weights instead of reading them")
+    load_format: str = _option("auto", "auto reads safetensors or orbax; dummy draws random weights")
     max_model_len: int | None = _option(None, "longest sequence, prompt and output together")
     max_num_seqs: int = _option(256, "most sequences running at once")
     max_num_batched_tokens: int | None = _option(

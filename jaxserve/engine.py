@@ -13,9 +13,10 @@ from jaxserve.config import EngineConfig
 from jaxserve.core.pages import PagePool
 from jaxserve.core.request import Request
 from jaxserve.core.scheduler import Scheduler
-from jaxserve.errors import EngineDeadError
 from jaxserve.intake import Intake, Params
+from jaxserve.lifecycle import Lifecycle
 from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.orbax_format import is_orbax
 from jaxserve.outputs import BeamSearchOutput, RequestOutput, Stats
 from jaxserve.results import beam_output, request_output
 from jaxserve.runtime.memory import MemoryPlan
@@ -31,6 +32,8 @@ class Engine:
     def __init__(self, config: EngineConfig) -> None:
         started = time.perf_counter()
         self.config, self.checkpoint = config, Checkpoint.open(config.model, config.revision)
+        if config.load_format == "orbax" and not is_orbax(self.checkpoint.folder):
+            raise ValueError(f"load_format='orbax' needs `jaxserve convert {config.model}` first")
         self.runner = Runner(config, self.checkpoint)
         with ThreadPoolExecutor(1) as pool:
             loading = pool.submit(self._load_codec)
@@ -47,6 +50,7 @@ class Engine:
         )
         self.in_flight: Launch | None = None
         self.dead = False
+        self.lifecycle = Lifecycle(self)
         log.info(
             "%s is ready on %s after %.1f s: %s, %s attention, %d tokens of KV pages",
             config.model,
@@ -82,9 +86,9 @@ class Engine:
         return {**prompt, "multi_modal_data": pictures} if pictures else prompt
 
     def add(self, requests: Iterable[Request]) -> None:
-        if self.dead:
-            raise EngineDeadError("the engine has been closed, or has failed; build a new one")
+        self.lifecycle.check_ready()
         for request in requests:
+            request.weight_version = self.lifecycle.version
             self.scheduler.add(request)
 
     def abort(self, request: Request) -> None:
@@ -165,4 +169,5 @@ class Engine:
     def close(self) -> None:
         self.dead, self.in_flight = True, None
         self.scheduler.reset("abort")
+        self.lifecycle.forget()
         self.runner.free(keep_weights=False)

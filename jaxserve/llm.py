@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -14,7 +13,10 @@ from jaxserve.config import EngineConfig
 from jaxserve.core.request import Request
 from jaxserve.engine import Engine
 from jaxserve.inputs import PromptType
+from jaxserve.lifecycle import Adapter, Weights
+from jaxserve.models.config import ModelConfig
 from jaxserve.outputs import BeamSearchOutput, ContinuationScore, RequestOutput, Stats
+from jaxserve.runtime.devices import EngineLock
 from jaxserve.runtime.memory import MemoryPlan
 from jaxserve.sampling_params import BeamSearchParams, SamplingParams
 from jaxserve.scoring import Tokens, continuation_prompts, continuation_score
@@ -30,7 +32,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._engine = Engine(EngineConfig.from_options(model, **options))
-        self._lock = threading.RLock()
+        self._lock = EngineLock()
 
     def generate(
         self,
@@ -136,6 +138,46 @@ class LLM:
         with self._lock:
             self._engine.reset_prefix_cache()
 
+    def sleep(self, level: int = 1) -> None:
+        """Frees the device. Level 1 parks the weights on the host, and level 2 drops them."""
+        with self._lock:
+            self._engine.lifecycle.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Takes the memory back: all of it, or that of "weights" or "kv_cache" alone."""
+        with self._lock:
+            self._engine.lifecycle.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return bool(self._engine.lifecycle.asleep)
+
+    def load_weights(self, weights: Weights) -> int:
+        """Copies in some or all tensors, by Hugging Face's names, and returns the new version.
+
+        Takes (name, tensor) pairs or a dict, from JAX, NumPy or PyTorch; or the path of a
+        safetensors file or a checkpoint's folder.
+        """
+        with self._lock:
+            return self._engine.lifecycle.load_weights(weights)
+
+    def merge_lora(self, adapter: Adapter, config: Any = None) -> int:
+        """Merges a PEFT adapter in place of the last one, and returns the new weight version.
+
+        Takes its folder, or its tensors with their `LoraConfig`. None restores the base model.
+        """
+        with self._lock:
+            return self._engine.lifecycle.merge_lora(adapter, config)
+
+    def get_weights(self) -> dict[str, Any]:
+        """A copy of every tensor as a NumPy array, by Hugging Face's names."""
+        with self._lock:
+            return self._engine.lifecycle.read_weights()
+
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Writes the present weights, the config and the tokenizer as an orbax checkpoint."""
+        with self._lock:
+            self._engine.lifecycle.save_checkpoint(path)
+
     def stats(self) -> Stats:
         with self._lock:
             return self._engine.stats()
@@ -143,6 +185,11 @@ class LLM:
     @property
     def memory_plan(self) -> MemoryPlan:
         return self._engine.memory_plan
+
+    @property
+    def model_config(self) -> ModelConfig:
+        """The architecture, for `jaxserve.training.token_logprobs`."""
+        return self._engine.checkpoint.config
 
     @property
     def max_model_len(self) -> int:

@@ -11,11 +11,14 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from tqdm.auto import tqdm
 
+from jaxserve.models import orbax_format
 from jaxserve.models.config import ModelConfig
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_MODEL_SETTINGS = ["config.json", "generation_config.json", "*processor_config.json"]
+_TOKENIZER_FILES = ["token*", "*_tokens*.json", "vocab.json", "merges.txt", "chat_template.*"]
 _SAMPLING_NAMES = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -32,7 +35,8 @@ class _PatientBar(tqdm):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         options.pop("name", None)  # the hub's label for its own bars
-        super().__init__(*args, **options, delay=1)
+        options["delay"] = 1
+        super().__init__(*args, **options)
 
 
 @dataclass(frozen=True)
@@ -61,13 +65,29 @@ class Checkpoint:
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         """Each stored tensor with its name, read from disk only when its turn comes."""
+        if orbax_format.is_orbax(self.folder):
+            yield from orbax_format.tensors(self.folder)
+            return
         files = self._weight_files()
         size = sum(file.stat().st_size for file in files)
         with _PatientBar(desc="Loading weights", total=size, unit="B", unit_scale=True) as bar:
             for file in files:
-                for name, tensor in _read_tensors(file):
+                for name, tensor in read_tensors(file):
                     yield name, tensor
                     bar.update(tensor.nbytes)
+
+    def settings(self, tokenizer: str | None = None) -> dict[str, bytes]:
+        """The files that go with the weights, by name. The tokenizer's may come from elsewhere."""
+        words = self.folder
+        if tokenizer not in (None, self.hub_name) and not (words := Path(tokenizer or "")).is_dir():
+            words = _download(str(tokenizer), None, _SMALL_FILES)
+        return {
+            file.name: file.read_bytes()
+            for folder, patterns in ((self.folder, _MODEL_SETTINGS), (words, _TOKENIZER_FILES))
+            for pattern in patterns
+            for file in folder.glob(pattern)
+            if file.is_file()
+        }
 
     def _weight_files(self) -> list[Path]:
         names = [_WEIGHTS]
@@ -99,7 +119,7 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
-def _read_tensors(file: Path) -> Iterator[tuple[str, np.ndarray]]:
+def read_tensors(file: Path) -> Iterator[tuple[str, np.ndarray]]:
     try:
         with safe_open(file, framework="numpy") as stored:
             for name in stored.keys():  # noqa: SIM118  (not a dict)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 from collections.abc import Iterator
 
 import jax
@@ -32,6 +33,11 @@ class Card:
     def can_release(self) -> bool:
         """Whether memory that JAX frees can go back to the driver."""
         return bool(self._pool)
+
+    @property
+    def is_hoarded(self) -> bool:
+        """Whether JAX keeps what it frees. Its `platform` allocator has no pool, and does not."""
+        return not self._pool and os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR") != "platform"
 
     def memory(self) -> tuple[int, int]:
         """Free and total bytes, by the driver's count."""
@@ -64,6 +70,8 @@ class Card:
     def release(self) -> None:
         """Returns to the driver all that JAX has freed."""
         if self._pool:
+            # Deleted arrays reach the pool only once a later operation has been waited for.
+            jax.device_put(np.zeros(1, np.int32), self._device).block_until_ready()
             with self._context():
                 self._call("cuCtxSynchronize")
                 self._call("cuMemPoolTrimTo", self._pool, ctypes.c_size_t(0))

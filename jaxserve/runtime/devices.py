@@ -1,52 +1,96 @@
-"""Starts JAX and finds the device to run on."""
+"""Starts JAX as a guest in someone else's process, and finds the device to run on."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import jax
 
+from jaxserve.errors import EngineError
+
 # JAX's default is to take three quarters of the card and keep it. The memory plan sets our share.
 _ALLOCATOR = {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+KEPT_BY_JAX = (
+    "JAX was started with an allocator that never returns memory to the driver, so only JAX can "
+    "use what sleep frees. Build the engine before JAX's first computation, or set "
+    + " and ".join(f"{name}={value}" for name, value in _ALLOCATOR.items())
+)
+
+_started_in: int | None = None  # the process in which JAX's threads run
 
 
 def choose_device(devices: str | Sequence[int] | None) -> jax.Device:
     """With no preference, the first GPU if there is one and otherwise the CPU."""
-    with _environment_defaults(_ALLOCATOR):
-        if devices is None:
-            return jax.local_devices()[0]
-        if devices == "cpu":
-            return jax.local_devices(backend="cpu")[0]
-        try:
+    global _started_in
+    refuse_forked_child()
+    _started_in = os.getpid()
+    try:
+        with _start_up_settings(devices):
+            if devices is None:
+                return jax.local_devices()[0]
+            if devices == "cpu":
+                return jax.local_devices(backend="cpu")[0]
             gpus = {gpu.local_hardware_id: gpu for gpu in jax.local_devices(backend="cuda")}
-        except RuntimeError as error:
-            raise ValueError(
-                f"devices={devices!r} asks for a GPU, but JAX found none; check the driver, and "
-                f"that jaxserve[cuda] is installed ({error})"
-            ) from error
+    except RuntimeError as error:
+        if devices in (None, "cpu"):
+            raise
+        raise ValueError(
+            f"devices={devices!r} asks for a GPU, but JAX found none; check the number, the "
+            f"driver, and that jaxserve[cuda] is installed ({error})"
+        ) from error
     numbers = [min(gpus)] if isinstance(devices, str) else devices
     if len(numbers) != 1 or numbers[0] not in gpus:
-        raise ValueError(f"devices={devices!r} must name one of the GPUs {sorted(gpus)}")
+        raise ValueError(
+            f"devices={devices!r} must name one of the GPUs that JAX was started on: {sorted(gpus)}"
+        )
     return gpus[numbers[0]]
 
 
-def enable_compile_cache() -> None:
-    """Keeps compiled programs on disk, unless the caller has set up JAX's cache already."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "jaxserve"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
-
 @contextlib.contextmanager
-def _environment_defaults(defaults: dict[str, str]) -> Iterator[None]:
-    added = defaults.keys() - os.environ.keys()
-    os.environ.update({name: defaults[name] for name in added})
-    try:
+def _start_up_settings(devices: str | Sequence[int] | None) -> Iterator[None]:
+    """Fills in what the caller has left unset, for as long as JAX takes to read it.
+
+    JAX opens a context on every card that it sees, so it is shown only those that were asked for.
+    If it has been started already, none of this has any effect.
+    """
+    with contextlib.ExitStack() as undo:
+
+        def configure(name: str, unset: str | None, value: str) -> None:
+            if jax.config.values[name] == unset:
+                jax.config.update(name, value)
+                undo.callback(jax.config.update, name, unset)
+
+        for name in _ALLOCATOR.keys() - os.environ.keys():
+            os.environ[name] = _ALLOCATOR[name]
+            undo.callback(os.environ.pop, name, None)
+        if devices == "cpu":
+            configure("jax_platforms", None, "cpu")
+        elif devices is not None and devices != "gpu":
+            configure("jax_cuda_visible_devices", "all", ",".join(map(str, devices)))
         yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
+
+
+def refuse_forked_child() -> None:
+    """A fork copies none of JAX's threads, so the child's first computation would never end."""
+    if _started_in not in (None, os.getpid()):
+        raise EngineError(
+            "an engine cannot be used or built in a child forked after JAX had started; "
+            "start the child with multiprocessing's spawn method"
+        )
+
+
+class EngineLock:
+    """A reentrant lock that a forked child is refused, since its holder may not exist there."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        refuse_forked_child()
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()

@@ -111,7 +111,8 @@ class Planner:
     def _plan(self, label: str, workspace: int) -> MemoryPlan:
         geometry, buffers = self.geometry, self.programs.shapes
         weights, paged = _bytes(buffers["weights"]), geometry.pages * geometry.page_bytes
-        inputs = max(_bytes(program.inputs) for program in self.programs.list.values())
+        steps = (program for program in self.programs.list.values() if program.staging is None)
+        inputs = max(_bytes(program.inputs) for program in steps)
         claims = {
             "weights": weights,
             f"KV pages ({geometry.pages} of {geometry.page_size} tokens)": paged,
@@ -160,6 +161,9 @@ def _estimate_workspace(geometry: Geometry) -> int:
         geometry.score_buckets[-1] * activations + 2 * geometry.score_chunk * logits_row,
         geometry.row_buckets[-1] * max(4 * logits_row, geometry.page_bytes),
         estimate_tower_workspace(geometry),
+        # A weight on its way in.
+        max(model.vocab_size, 2 * model.intermediate_size)
+        * (model.hidden_size * geometry.dtype.itemsize),
     )
 
 

@@ -1,0 +1,102 @@
+"""Where the weights are: on the device, parked on the host, or nowhere."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxserve.models.layout import Part
+from jaxserve.models.weights import Blueprint
+from jaxserve.runtime import tensors
+from jaxserve.runtime.programs import Programs
+from jaxserve.runtime.weight_programs import blank_key, source_dtypes, write_key
+
+
+class Residence:
+    def __init__(self, blueprint: Blueprint, programs: Programs) -> None:
+        self.blueprint, self.programs = blueprint, programs
+        self.missing: set[str] = set()  # tensors whose place on the device holds nothing valid
+        self._shardings = [leaf.sharding for leaf in self.leaves]
+        # Host copies of the leaves. A GPU's outlast waking, to be used again if nothing changes.
+        self._parked: dict[int, Any] = {}
+        # A CPU's arrays are host memory, which NumPy can copy with nothing to compile.
+        self.in_host_memory = all(map(_is_host_memory, self._shardings))
+
+    @property
+    def leaves(self) -> list[jax.Array]:
+        return self.programs.buffers["weights"]
+
+    def park(self) -> None:
+        """Brings the host's copy up to date. The device's is left for the caller to free."""
+        copies = {
+            index: np.array(leaf) if self.in_host_memory else jax.device_put(leaf, _pinned(leaf))
+            for index, leaf in enumerate(self.leaves)
+            if index not in self._parked and not leaf.is_deleted()
+        }
+        self._parked |= jax.block_until_ready(copies)
+
+    def forget(self) -> None:
+        self._parked.clear()
+        self.missing = set(self.blueprint.parts)
+
+    def restore(self) -> None:
+        """Starts to put the weights back on the device, with blanks for those that were dropped."""
+        self.programs.buffers["weights"] = [
+            jax.device_put(self._parked[index], sharding)
+            if index in self._parked
+            else self._blank(index)
+            for index, sharding in enumerate(self._shardings)
+        ]
+
+    def settle(self) -> None:
+        """For when the weights are back."""
+        if self.in_host_memory:
+            self._parked.clear()
+
+    def read(self, index: int, part: Part) -> np.ndarray:
+        """A copy of one tensor. It is cut out on the host, where that compiles nothing."""
+        leaf = tensors.to_host(self.leaves[index], self.blueprint.dtype)
+        return leaf[part.index].copy().reshape(part.shape)
+
+    def write(self, index: int, part: Part, tensor: Any) -> None:
+        """Copies one tensor into its leaf. The caller may change or free it on return."""
+        if self.in_host_memory:
+            tensor = tensors.to_host(tensor, self.blueprint.dtype)
+        else:
+            tensor = tensors.to_device(
+                tensor, source_dtypes(self.blueprint), self.programs.sharding
+            )
+        leaf, siblings = self.leaves[index], self.blueprint.weights[index].parts
+        if leaf.is_deleted():
+            leaf = self._blank(index)
+        # The leaf is donated, so a failure from here on may take all of its tensors with it.
+        valid = {other.name for other in siblings} - self.missing | {part.name}
+        self.missing |= valid
+        self._parked.pop(index, None)
+        if self.in_host_memory:
+            values = np.array(leaf)
+            values[part.index] = tensor.reshape(part.block)
+            leaf = jax.device_put(values, self._shardings[index])
+        else:
+            key = write_key(self.blueprint.shapes[index], part, tensor.dtype)
+            leaf = self.programs.run(*key, leaf, tensor, np.array(part.start, np.int32))
+        self.leaves[index] = leaf.block_until_ready()
+        self.missing -= valid
+
+    def _blank(self, index: int) -> jax.Array:
+        shape = self.blueprint.shapes[index]
+        if self.in_host_memory:
+            return jax.device_put(np.zeros(shape.shape, shape.dtype), self._shardings[index])
+        return self.programs.run(*blank_key(shape), np.zeros((), shape.dtype))
+
+
+def _is_host_memory(sharding: Any) -> bool:
+    on_cpu = all(device.platform == "cpu" for device in sharding.device_set)
+    return on_cpu and sharding.is_fully_addressable
+
+
+def _pinned(leaf: jax.Array) -> jax.sharding.Sharding:
+    # XLA pools pinned memory, so only the first sleep pays for locking the pages.
+    return leaf.sharding.with_memory_kind("pinned_host")

@@ -1,0 +1,65 @@
+"""The programs that change a weight in place: one for each distinct shape, not for each tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+from jax.typing import DTypeLike
+
+from jaxserve.models.layout import Part, Shape
+from jaxserve.models.weights import Blueprint
+from jaxserve.runtime.programs import Key, Program
+
+
+def source_dtypes(blueprint: Blueprint) -> list[jnp.dtype]:
+    """What a tensor on the device may be. Trainers tend to keep their own copy in float32."""
+    return list(dict.fromkeys([blueprint.dtype, jnp.dtype(jnp.float32)]))
+
+
+def blank_key(leaf: ShapeDtypeStruct) -> Key:
+    return f"blank_{_spelled(leaf)}", leaf.shape[0]
+
+
+def write_key(leaf: ShapeDtypeStruct, part: Part, dtype: DTypeLike) -> Key:
+    tensor = ShapeDtypeStruct(part.shape, dtype)
+    return f"write_{tensor.dtype}_{_spelled(tensor)}_in_{_spelled(leaf)}", part.shape[0]
+
+
+def weight_programs(blueprint: Blueprint) -> Iterator[Program]:
+    programs: dict[Key, Program] = {}
+    for leaf, weight in zip(blueprint.shapes, blueprint.weights, strict=True):
+        if (key := blank_key(leaf)) not in programs:
+            value = ShapeDtypeStruct((), leaf.dtype)
+            programs[key] = Program(*key, partial(blank, leaf), (value,))
+        for part in weight.parts:
+            for dtype in source_dtypes(blueprint):
+                if (key := write_key(leaf, part, dtype)) not in programs:
+                    start = ShapeDtypeStruct((len(part.start),), jnp.int32)
+                    inputs = leaf, ShapeDtypeStruct(part.shape, dtype), start
+                    # A tensor from elsewhere is cast before it is brought to the device.
+                    staging = math.prod(part.shape) * leaf.dtype.itemsize
+                    function = partial(write, part.block)
+                    programs[key] = Program(*key, function, inputs, staging=staging)
+    yield from programs.values()
+
+
+def blank(leaf: ShapeDtypeStruct, value: Array) -> tuple[Array]:
+    """Room for a weight that sleep has dropped."""
+    filled = jnp.full(leaf.shape, value)
+    return (jax.lax.with_sharding_constraint(filled, leaf.sharding) if leaf.sharding else filled,)
+
+
+def write(block: Shape, leaf: Array, tensor: Array, start: Array) -> tuple[Array]:
+    update = tensor.astype(leaf.dtype).reshape(block)
+    return (jax.lax.dynamic_update_slice(leaf, update, tuple(start)),)
+
+
+def _spelled(array: ShapeDtypeStruct) -> str:
+    """Tells apart arrays that cannot share a program."""
+    axes = enumerate(getattr(array.sharding, "spec", ()))
+    return "x".join(map(str, array.shape)) + "".join(f"_split{i}" for i, name in axes if name)

@@ -1,0 +1,105 @@
+"""A PEFT LoRA adapter, as changes to tensors under their Hugging Face names."""
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxserve.models.checkpoint import read_json, read_tensors
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+# A live model's names have the adapter's own name in them, and a saved adapter's do not.
+_FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])(\.[^.]+)?\.weight")
+_WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|modules_to_save\.[^.]+)\.")
+# Settings under which the merged weight is not `base + scale * B @ A`.
+_UNSUPPORTED = (
+    "use_dora",
+    "use_qalora",
+    "lora_bias",
+    "fan_in_fan_out",
+    "layer_replication",
+    "target_parameters",
+    "trainable_token_indices",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "use_bdlora",
+)
+_ADVICE = "merge the adapter in the trainer, and give the result to load_weights"
+_ROWS_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class LowRank:
+    left: np.ndarray  # [outputs, rank] float32, scaled
+    right: np.ndarray  # [rank, inputs] float32
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.left), self.right.shape[1]
+
+    def added_to(self, base: np.ndarray) -> np.ndarray:
+        """Summed in float32 and rounded once."""
+        merged = np.empty_like(base)
+
+        def fill(start: int) -> None:
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            merged[rows] = self.left[rows] @ self.right + base[rows].astype(np.float32)
+
+        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+            list(pool.map(fill, range(0, len(base), _ROWS_AT_ONCE)))
+        return merged
+
+
+def read_adapter(folder: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The tensors and the config that PEFT's `save_pretrained` wrote."""
+    for file in (CONFIG_FILE, WEIGHTS_FILE):
+        if not (folder / file).is_file():
+            raise ValueError(f"adapter={str(folder)!r} has no {file}; save it with PEFT")
+    return dict(read_tensors(folder / WEIGHTS_FILE)), read_json(folder / CONFIG_FILE)
+
+
+def changes(
+    tensors: Mapping[str, np.ndarray], config: Mapping[str, Any]
+) -> dict[str, LowRank | np.ndarray]:
+    """By weight: what to add to it or, for a module that was trained in full, its new value."""
+    if (kind := config.get("peft_type", "LORA")) != "LORA":
+        raise ValueError(f"the adapter's peft_type is {kind!r}, not LORA; {_ADVICE}")
+    for setting in _UNSUPPORTED:
+        if config.get(setting):
+            raise ValueError(f"the adapter's {setting} is not supported; {_ADVICE}")
+    found: dict[str, LowRank | np.ndarray] = {}
+    factors: dict[str, dict[str, np.ndarray]] = {}
+    for stored_name, tensor in tensors.items():
+        name = _WRAPPERS.sub("", stored_name)
+        if match := _FACTOR.fullmatch(name):
+            sides = factors.setdefault(match["module"], {})
+            if match["side"] in sides:
+                raise ValueError(f"tensor {stored_name!r} is of a second adapter; give only one")
+            sides[match["side"]] = tensor
+        elif ".lora_" in name:
+            raise ValueError(f"tensor {stored_name!r} is not LoRA on a linear layer; {_ADVICE}")
+        else:
+            found[name] = tensor
+    for module, sides in factors.items():
+        a, b = sides.get("A"), sides.get("B")
+        if a is None or b is None or not (a.ndim == b.ndim == 2 and b.shape[1] == len(a) > 0):
+            raise ValueError(f"{module} must have a lora_A and a lora_B of the same rank")
+        scale = _alpha(module, config) / (math.sqrt(len(a)) if config.get("use_rslora") else len(a))
+        found[f"{module}.weight"] = LowRank(scale * b.astype(np.float32), a.astype(np.float32))
+    return found
+
+
+def _alpha(module: str, config: Mapping[str, Any]) -> float:
+    patterns = (config.get("alpha_pattern") or {}).items()
+    special = (alpha for ending, alpha in patterns if re.fullmatch(rf"(.*\.)?({ending})", module))
+    alpha = next(special, config.get("lora_alpha"))
+    if not isinstance(alpha, numbers.Real) or not math.isfinite(alpha):
+        raise ValueError(f"the adapter's lora_alpha must be a number, not {alpha!r}")
+    return float(alpha)

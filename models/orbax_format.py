@@ -1,0 +1,136 @@
+"""Checkpoints in orbax's format.
+
+    jaxserve.json    {"format": 1, "weights": "weights-3"}
+    weights-3/       an orbax pytree: one flat dict from Hugging Face's names to its tensors
+    config.json, the tokenizer's files, and the other settings, as in a Hugging Face folder
+
+A save writes a new `weights-N` and then replaces `jaxserve.json`, which is atomic.
+"""
+
+import json
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+FORMAT = 1
+MANIFEST = "jaxserve.json"
+_WEIGHTS = re.compile(r"weights-(\d+)")
+_BYTES_AT_ONCE = 2**30
+
+
+def is_orbax(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+def check_target(folder: Path, config: bytes) -> None:
+    """Refuses a folder that holds anything but an earlier save of the same model."""
+    if is_orbax(folder):
+        if _read_manifest(folder) and _parsed(folder / "config.json") != json.loads(config):
+            raise ValueError(f"{folder} holds a model with another config.json; use a new folder")
+    elif folder.exists() and (
+        not folder.is_dir() or any(file != _draft(folder / MANIFEST) for file in folder.iterdir())
+    ):
+        raise ValueError(f"{folder} exists and is not a jaxserve checkpoint; use a new folder")
+
+
+def save(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, np.ndarray]) -> None:
+    """`files` are the settings, config.json among them, by their names."""
+    check_target(folder, files["config.json"])
+    if not is_orbax(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        _write_manifest(folder, None)  # marks the folder as ours, should this save be cut short
+    # Leftovers of interrupted saves are among these.
+    earlier = {path: int(at[1]) for path in folder.iterdir() if (at := _WEIGHTS.match(path.name))}
+    name = f"weights-{max(earlier.values(), default=0) + 1}"
+    with _checkpointer() as checkpointer:
+        checkpointer.save((folder / name).absolute(), dict(tensors))
+    for file, content in files.items():
+        _replace(folder / file, content)
+    _write_manifest(folder, name)
+    for path in earlier:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def tensors(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """Each stored tensor with its name, about a gigabyte of them in memory at a time."""
+    import orbax.checkpoint as ocp
+
+    if (name := _read_manifest(folder)) is None:
+        raise ValueError(f"the first save to {folder} was interrupted; save it again")
+    path = (folder / name).absolute()
+    try:
+        with _checkpointer() as checkpointer:
+            for batch in _batches(checkpointer.metadata(path).item_metadata.tree):
+                as_numpy = dict.fromkeys(batch, ocp.RestoreArgs(restore_type=np.ndarray))
+                wanted = ocp.args.PyTreeRestore(batch, as_numpy, partial_restore=True)
+                yield from checkpointer.restore(path, wanted).items()
+    except Exception as error:  # orbax raises a bare Exception for a damaged array
+        raise ValueError(f"{path} is damaged ({error}); copy or save it again") from error
+
+
+def _batches(stored: Mapping[str, Any]) -> Iterator[dict[str, jax.ShapeDtypeStruct]]:
+    batch, size = {}, 0
+    for name, array in stored.items():
+        batch[name] = jax.ShapeDtypeStruct(array.shape, array.dtype)
+        size += math.prod(array.shape) * array.dtype.itemsize
+        if size >= _BYTES_AT_ONCE:
+            yield batch
+            batch, size = {}, 0
+    if batch:
+        yield batch
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp
+
+    # This process alone: by default orbax would wait for every process of a distributed JAX.
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _read_manifest(folder: Path) -> str | None:
+    """The name of the folder with the weights, unless no save has been completed."""
+    manifest = _parsed(folder / MANIFEST)
+    if not isinstance(manifest, dict) or "format" not in manifest:
+        raise ValueError(f"{folder / MANIFEST} is damaged; copy or save the checkpoint again")
+    if manifest["format"] != FORMAT:
+        raise ValueError(
+            f"{folder} is in format {manifest['format']!r}, but this jaxserve reads format "
+            f"{FORMAT}; upgrade jaxserve"
+        )
+    name = manifest.get("weights")
+    if name is not None and not _WEIGHTS.fullmatch(str(name)):
+        raise ValueError(f"{folder / MANIFEST} names {name!r}, which is not a weights-N folder")
+    return name
+
+
+def _write_manifest(folder: Path, weights: str | None) -> None:
+    _replace(folder / MANIFEST, json.dumps({"format": FORMAT, "weights": weights}).encode())
+
+
+def _parsed(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def _draft(file: Path) -> Path:
+    return file.with_name(f".{file.name}.draft")
+
+
+def _replace(file: Path, content: bytes) -> None:
+    with _draft(file).open("wb") as draft:
+        draft.write(content)
+        draft.flush()
+        os.fsync(draft.fileno())
+    _draft(file).replace(file)
