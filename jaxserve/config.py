@@ -115,14 +115,15 @@ def _checked(name: str, kind: str, value: Any) -> Any:
         require(_is_integer(value) and low <= value <= high, f"an integer from {low} to {high}")
         return int(value)
     if name == "gpu_memory_utilization":
-        require(isinstance(value, numbers.Real) and 0 < float(value) <= 1, "above 0 and at most 1")
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        require(is_number and 0 < float(value) <= 1, "a number above 0 and at most 1")
         return float(value)
     if name == "devices":
-        if value in ("cpu", "gpu"):
+        if isinstance(value, str) and value in ("cpu", "gpu"):
             return value
-        listed = isinstance(value, list | tuple) and len(value) == len(set(value)) > 0
+        listed = isinstance(value, list | tuple) and all(map(_is_integer, value))
         require(
-            listed and all(_is_integer(number) and number >= 0 for number in value),
+            listed and len(value) == len(set(value)) > 0 and min(value) >= 0,
             '"cpu", "gpu" or a list of distinct GPU numbers',
         )
         return tuple(map(int, value))

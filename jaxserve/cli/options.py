@@ -43,8 +43,6 @@ def add_sampling_options(parser: argparse.ArgumentParser) -> None:
 
 def sampling_params(args: argparse.Namespace, **defaults: Any) -> SamplingParams:
     given = _given(args, _SAMPLING_FIELDS)
-    if isinstance(biases := given.get("logit_bias"), dict):
-        given["logit_bias"] = {int(token): bias for token, bias in biases.items()}
     if "structured_outputs" in given:
         try:
             given["structured_outputs"] = StructuredOutputsParams(**given["structured_outputs"])
