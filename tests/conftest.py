@@ -10,6 +10,9 @@ import pytest
 
 from tests.engines import ROOMY, SMOL, TIGHT, assert_clean
 
+# PyTorch's threads spin while they wait for each other, and on a busy machine they mostly wait.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @functools.cache
 def has_gpu():

@@ -1,0 +1,110 @@
+"""The filters keep exactly what a full sort would, on a vocabulary of many blocks."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxserve.ops import sampling
+from jaxserve.ops.logits import Logits, top_k
+from jaxserve.ops.logprobs import logprob_table
+from tests.distributions import assert_drawn_from, filtered
+
+VOCAB, ROWS = 20_011, 12
+search = jax.jit(lambda values, *rest: sampling.search_reach(Logits.of(values), *rest))
+shortlist = jax.jit(lambda values, *rest: sampling.shortlist_reach(Logits.of(values), *rest))
+draw = jax.jit(lambda values, *rest: sampling.draw(Logits.of(values), *rest))
+
+
+def column(value, rows=ROWS, dtype=np.float32):
+    return np.full(rows, value, dtype)
+
+
+@pytest.fixture(scope="module")
+def logits():
+    """From nearly flat to very sharp. Half the rows are mostly banned."""
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(ROWS, VOCAB)) * np.geomspace(0.1, 12, ROWS)[:, None]
+    values[::2, rng.random(VOCAB) < 0.998] = -np.inf
+    return values.astype(np.float32)
+
+
+def assert_keeps(logits, reach, temperature, top_k, top_p):
+    """float32 sums may misplace the edge of the nucleus by a few millionths of its mass."""
+    for row, limit in zip(logits, np.asarray(reach), strict=True):
+        kept = (row.max() - row <= limit) & (row > -np.inf)
+        slack = 0 if top_p == 1 else 1e-5 * top_p
+        least, most = (filtered(row, temperature, top_k, top_p + s) > 0 for s in (-slack, slack))
+        assert (least <= kept).all() and (kept <= most).all()
+
+
+@pytest.mark.parametrize("k", [1, 20, 128])
+def test_top_k_equals_a_full_sort(logits, k):
+    values, ids = jax.jit(lambda x: top_k(Logits.of(x), k))(logits)
+    np.testing.assert_array_equal(values, -np.sort(-logits)[:, :k])
+    finite = np.isfinite(values)
+    found = np.take_along_axis(logits, np.where(finite, ids, 0), 1)
+    np.testing.assert_array_equal(found[finite], values[finite])
+
+
+@pytest.mark.parametrize("k", [1, 7, sampling.SHORTLIST])
+@pytest.mark.parametrize("temperature, p", [(1, 1), (0.7, 0.9), (2, 0.3), (1, 1e-9)])
+def test_the_shortlist_is_exact(logits, temperature, k, p):
+    reach = shortlist(logits, column(temperature), column(k, dtype=np.int32), column(p))
+    assert_keeps(logits, reach, temperature, k, p)
+
+
+@pytest.mark.parametrize("k", [0, sampling.SHORTLIST + 1, 5000])
+@pytest.mark.parametrize("temperature, p", [(1, 1), (0.7, 0.9), (2, 0.999), (1, 1e-30)])
+def test_the_search_is_exact(logits, temperature, k, p):
+    reach = column(np.inf)
+    for goal in (k or 1, p):
+        reach = search(logits, reach, column(temperature), column(goal))
+    assert_keeps(logits, reach, temperature, k, p)
+
+
+def test_tokens_that_tie_with_the_last_one_kept_are_kept():
+    row = np.full((1, 300), -9, np.float32)
+    row[0, [3, 140, 141, 299]] = 2, 1, 1, 1
+    one, two = column(1, 1), column(2, 1)
+    assert (
+        shortlist(row, one, two.astype(np.int32), one) == 1 == search(row, one * np.inf, one, two)
+    )
+
+
+def draw_many(row, keys, positions, greedy=False):
+    count = len(positions)
+    rows, flags = np.tile(row, (count, 1)), column(greedy, count, bool)
+    keys = np.broadcast_to(np.asarray(keys, np.uint32), (count, 2))
+    return np.asarray(draw(rows, column(np.inf, count), column(0.8, count), flags, keys, positions))
+
+
+def test_draws_follow_the_distribution_across_keys_and_across_positions():
+    rng, count = np.random.default_rng(1), 20_000
+    row = (1.5 * rng.normal(size=500)).astype(np.float32)
+    keys, positions = rng.integers(0, 2**32, (count, 2)), np.arange(count, dtype=np.int32)
+    assert_drawn_from(draw_many(row, keys, 0 * positions), filtered(row, 0.8))
+    assert_drawn_from(draw_many(row, keys[0], positions), filtered(row, 0.8))
+
+
+@pytest.mark.parametrize("greedy", [False, True])
+@pytest.mark.parametrize(
+    "fill, last, token",
+    [
+        (-np.inf, -np.inf, sampling.EMPTY),
+        (0, np.nan, sampling.NOT_FINITE),
+        (0, np.inf, sampling.NOT_FINITE),
+        (-np.inf, -1e30, 499),
+    ],
+)
+def test_a_row_without_a_token_says_why(greedy, fill, last, token):
+    row = np.append(np.full(499, fill), last).astype(np.float32)
+    assert draw_many(row, [0, 0], np.zeros(1, np.int32), greedy) == token
+
+
+def test_a_logprob_table_holds_the_token_its_rank_and_its_rivals(logits):
+    order = np.argsort(-logits)
+    table = np.asarray(jax.jit(lambda x, t: logprob_table(Logits.of(x), t, 5))(logits, order[:, 9]))
+    expected = np.take_along_axis(np.asarray(jax.nn.log_softmax(logits)), order[:, :10], 1)
+    np.testing.assert_allclose(table[:, ::2].view(np.float32), expected[:, [9, *range(5)]], 0, 1e-4)
+    np.testing.assert_array_equal(table[:, 1], 10)
+    np.testing.assert_array_equal(table[:, 3::2], order[:, :5])
