@@ -1,0 +1,73 @@
+"""Runs the requests that exhaust other engines, and watches the driver's count of our memory.
+
+python benchmarks/memory_ceiling.py [--shape 7b] [--gpu-memory-utilization 0.4]
+
+It needs nvidia-ml-py, and fails if the count ever passes the ceiling.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import numpy as np
+import pynvml
+from shapes import SHAPES, random_llm
+
+from jaxserve import LLM, BeamSearchParams, SamplingParams
+
+
+def held() -> int:
+    """Bytes that the driver counts against this process; in a container, against the whole card."""
+    card = pynvml.nvmlDeviceGetHandleByIndex(0)
+    for process in pynvml.nvmlDeviceGetComputeRunningProcesses(card):
+        if process.pid == os.getpid() and process.usedGpuMemory:
+            return process.usedGpuMemory
+    return pynvml.nvmlDeviceGetMemoryInfo(card, pynvml.nvmlMemory_v2).used
+
+
+def strain(llm: LLM, long_prompts: int) -> None:
+    def prompts(count: int, length: int) -> list[dict]:
+        ids = np.random.default_rng().integers(1000, size=(count, length))
+        return [{"prompt_token_ids": row} for row in ids]
+
+    scoring = SamplingParams(max_tokens=2, prompt_logprobs=20, logprobs=20)
+    outputs = llm.generate(prompts(long_prompts, 8192), scoring, use_tqdm=False)
+    assert all(np.isfinite(output.prompt_logprobs.values[1:]).sum() == 8191 for output in outputs)
+    everything = SamplingParams(
+        n=8,
+        top_k=500,
+        top_p=0.9,
+        logprobs=20,
+        prompt_logprobs=20,
+        repetition_penalty=1.1,
+        logit_bias=dict.fromkeys(range(900), -5.0),
+        allowed_token_ids=list(range(1000)),
+    )
+    outputs = llm.generate(prompts(32, 256), everything, use_tqdm=False)
+    assert all(sample.finish_reason == "length" for output in outputs for sample in output.outputs)
+    llm.beam_search(prompts(8, 256), BeamSearchParams(beam_width=32, max_tokens=8))
+
+
+def report(llm: LLM, long_prompts: int = 16) -> bool:
+    pynvml.nvmlInit()
+    peak = idle = held()
+    with ThreadPoolExecutor(1) as pool:
+        work = pool.submit(strain, llm, long_prompts)
+        while wait([work], timeout=0.005).not_done:
+            peak = max(peak, held())
+        work.result()
+    print(llm.memory_plan)
+    print(f"By the driver: {idle / 2**30:.2f} GiB at the start, {peak / 2**30:.2f} GiB at the peak")
+    return peak <= llm.memory_plan.ceiling
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="7b")
+    parser.add_argument("--gpu-memory-utilization", type=float, default=0.4)
+    args = parser.parse_args()
+    if not report(random_llm(args.shape, gpu_memory_utilization=args.gpu_memory_utilization)):
+        sys.exit("The ceiling was passed.")

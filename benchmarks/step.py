@@ -1,0 +1,71 @@
+"""Times a whole decoding step against its floor, by sequences and by context, and the host's part.
+
+python benchmarks/step.py [--shape 7b] [--gpu-memory-utilization 0.4]
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+
+import numpy as np
+from shapes import SHAPES, Costs, random_llm
+
+from jaxserve import LLM, SamplingParams
+
+STEPS = 40
+# (prompts, samples of each, context)
+CASES = [
+    *((prompts, 1, 512) for prompts in (1, 8, 32, 64, 128, 256)),
+    *((1, 1, context) for context in (1024, 4096, 16384, 32768 - 2 * STEPS)),
+    (32, 8, 1024),
+    (32, 8, 4096),
+]
+
+
+def time_steps(llm: LLM, prompts: int, n: int, context: int) -> tuple[float, float]:
+    """Median seconds of a step, and of the host's work in it, sampling as GRPO does."""
+    engine = llm._engine
+    params = SamplingParams(n=n, top_k=50, top_p=0.9, logprobs=0, max_tokens=None, ignore_eos=True)
+    ids = np.random.default_rng().integers(1000, size=(prompts, context))
+    requests = engine.prepare([{"prompt_token_ids": row} for row in ids], [params] * prompts)
+    engine.add(requests)
+    while not all(seq.output for seq in requests[-1].sequences):
+        engine.step()
+    steps, host = [], []
+    for _ in range(STEPS):
+        start = time.perf_counter()
+        engine.step()
+        steps.append(time.perf_counter() - start)
+    # With the device idle there is nothing to wait for, so what remains is the host's own time.
+    for _ in range(STEPS // 4):
+        engine.in_flight.wait()
+        start = time.perf_counter()
+        engine.step()
+        host.append(time.perf_counter() - start)
+    for request in requests:
+        engine.abort(request)
+    engine.drain()
+    return statistics.median(steps), statistics.median(host)
+
+
+def report(llm: LLM, shape: str) -> None:
+    costs, plan = Costs(shape), llm.memory_plan
+    print("prompts  samples  context   step ms  floor ms   host ms")
+    for prompts, n, context in CASES:
+        if prompts * (context + n * 3 * STEPS) > plan.pages * plan.page_size:
+            print(f"{prompts:>7}  {n:>7}  {context:>7}   too large for the KV pages")
+            continue
+        step, host = time_steps(llm, prompts, n, context)
+        floor = costs.decode(prompts * n, prompts * (context + n * STEPS / 2))
+        times = "".join(f"{seconds * 1e3:10.2f}" for seconds in (step, floor, host))
+        print(f"{prompts:>7}  {n:>7}  {context:>7}{times}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="7b")
+    parser.add_argument("--gpu-memory-utilization", type=float, default=0.4)
+    args = parser.parse_args()
+    report(random_llm(args.shape, gpu_memory_utilization=args.gpu_memory_utilization), args.shape)
