@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from jaxserve.models.config import ModelConfig
-from jaxserve.models.layers import GatedMLP, Linear, RMSNorm, project
+from jaxserve.models.layers import GatedKernel, GatedMLP, Linear, RMSNorm, project
 from jaxserve.models.layout import fused, stored
 from jaxserve.models.vision import VisionTower
 from jaxserve.ops.rope import Rotation, rotate, rotation_at
@@ -64,8 +64,8 @@ class FeedForward(nnx.Module):
         self.mlp = GatedMLP(f"{layer}.mlp", width, config.intermediate_size, config.mlp_bias)
 
     @jax.jit
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return x + self.mlp(self.norm(x))
+    def __call__(self, x: jax.Array, kernel: GatedKernel | None = None) -> jax.Array:
+        return x + self.mlp(self.norm(x), kernel)
 
 
 class Layer(nnx.Module):
@@ -94,24 +94,29 @@ class Decoder(nnx.Module):
         """[tokens] to [tokens, hidden]."""
         return jnp.take(self.embedding.get_value(), tokens, axis=0, mode="clip")
 
+    def rotation(self, positions: jax.Array) -> Rotation:
+        """For positions [position_axes, tokens]."""
+        rope = self.config.rope
+        return rotation_at(positions, np.array(rope.frequencies), rope.sections, rope.scale)
+
     def trunk(
         self,
         x: jax.Array,  # [tokens, hidden]
         positions: jax.Array,  # [position_axes, tokens]
         caches: Sequence[Cache],  # one for each layer
         attend: Attend,  # hashable, or a pytree such as `jax.tree_util.Partial`
+        gated: GatedKernel | None = None,
     ) -> tuple[jax.Array, list[Cache]]:
         """Everything up to the last attention: all that a token owes to the tokens after it."""
         if jax.tree_util.all_leaves([attend]):
             attend = jax.tree_util.Partial(attend)
-        rope = self.config.rope
-        rotation = rotation_at(positions, np.array(rope.frequencies), rope.sections, rope.scale)
-        updated = []
+        gated = jax.tree_util.Partial(gated) if gated else None
+        rotation, updated = self.rotation(positions), []
         for layer, cache in zip(self.layers, caches, strict=True):
             x, cache = layer.attention(x, rotation, cache, attend)
             updated.append(cache)
             if len(updated) < len(caches):
-                x = layer.feed_forward(x)
+                x = layer.feed_forward(x, gated)
         return x, updated
 
     def finish(self, x: jax.Array) -> jax.Array:

@@ -1,11 +1,16 @@
 """The pieces that the decoder and the vision towers share."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxserve.models.layout import fused, stored
+
+# (x [rows, width], gate and up [2, inner, width]) to silu(x @ gate.T) * (x @ up.T)
+GatedKernel = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def project(
@@ -61,10 +66,8 @@ class GatedMLP(nnx.Module):
         self.gate_up_bias = fused(biases, (2, inner), axis=0, shard_axis=axis) if bias else None
         self.down = Linear(f"{name}.down_proj", inner, width, bias, shard_axis=axis)
 
-    def gated(self, x: jax.Array) -> jax.Array:
-        """[rows, width] to [rows, inner]."""
+    def __call__(self, x: jax.Array, kernel: GatedKernel | None = None) -> jax.Array:
+        if kernel and self.gate_up_bias is None:
+            return self.down(kernel(x, self.gate_up.get_value()))
         both = project(x, self.gate_up.get_value(), self.gate_up_bias).astype(jnp.float32)
-        return (jax.nn.silu(both[:, 0]) * both[:, 1]).astype(x.dtype)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down(self.gated(x))
+        return self.down((jax.nn.silu(both[:, 0]) * both[:, 1]).astype(x.dtype))

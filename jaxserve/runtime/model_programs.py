@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
+from jaxserve.models.layers import GatedKernel
 from jaxserve.models.weights import Blueprint
 from jaxserve.ops import kv
 from jaxserve.ops.attention import Attention
@@ -77,8 +78,19 @@ def forward(
     attend = jax.tree_util.Partial(
         partial(_attend, geometry.attention(size)), batch.slots, batch.table, batch.work
     )
-    x, caches = model.trunk(x, batch.positions, caches, attend)
+    x, caches = model.trunk(x, batch.positions, caches, attend, _gated_kernel(geometry, size))
     return caches, history, hidden.at[:size].set(x), None
+
+
+def _gated_kernel(geometry: Geometry, tokens: int) -> GatedKernel | None:
+    if geometry.kernel != "hopper":
+        return None
+    from jaxserve.ops import gated  # imports Pallas, which is slow
+
+    model = geometry.model
+    if not gated.pays(tokens, model.hidden_size, model.intermediate_size):
+        return None
+    return partial(gated.gated_product, multiprocessors=geometry.device.core_count)
 
 
 def _attend(
