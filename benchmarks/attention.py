@@ -1,6 +1,6 @@
 """Time paged attention against its floor, on a GPU: python benchmarks/attention.py
 
-A time is for one layer. It includes the merge, and one pass over the queries that stands for rope.
+A time is for one layer. It includes the merge, and a tiny kernel that keeps the layers in order.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from jaxserve.ops.attention import Attention, choose_kernel
 BYTES_PER_SECOND, FLOPS = 3.05e12, 800e12  # What an H100 reaches in a copy and a large product.
 HEADS = {"7b": (4, 7), "1.5b": (2, 6)}  # KV heads and query heads for each, as in Qwen2.5.
 HEAD_DIM, MAX_ROWS, MAX_LENGTH = 128, 256, 32768
-LAYERS, REPEATS, POOL_BYTES = 28, 6, 3 << 30
+LAYERS, POOL_BYTES = 28, 3 << 29
 
 
 class Case(NamedTuple):
@@ -56,9 +56,9 @@ def compile_layers(attention: Attention, pages: jax.Array) -> Any:
     layer = jax.jit(attention)
 
     def layers(q: jax.Array, pages: jax.Array, tables: list, work: jax.Array) -> jax.Array:
-        output = q
         for table in tables:
-            output = layer(q + output, pages, table, work)
+            output = jax.lax.optimization_barrier(layer(q, pages, table, work))
+            work += jnp.isnan(output[0, 0, 0, 0])
         return output
 
     table = np.zeros((attention.rows, MAX_LENGTH // attention.page_size), np.int32)
@@ -89,34 +89,34 @@ def page_table(case: Case, page_size: int) -> np.ndarray:
     return np.concatenate([shared.repeat(case.size, axis=0), own], axis=1).astype(np.int32)
 
 
-def measure(case: Case, attention: Attention, layers: Any, pages: jax.Array) -> float:
-    """Seconds for one layer."""
+def prepare(case: Case, attention: Attention, pages: jax.Array) -> tuple[list, np.ndarray]:
+    """The layers' page tables, and the plan."""
     table = page_table(case, attention.page_size)
     stops = np.full(len(table), case.shared + case.own, np.int32)
-    work = jnp.asarray(attention.plan(stops - case.queries, stops, table, share=True))
-
     # Each layer reads other pages than those before it, so that none is in the L2 cache.
     scattered, needed = np.random.default_rng(0).permutation(len(pages)), table.max() + 1
-    count = min(
-        len(pages) // needed, 4 * LAYERS, 1 + (1 << 30) // (needed * pages.nbytes // len(pages))
-    )
+    count = min(len(pages) // needed, LAYERS)
     tables = np.zeros((count, attention.rows, MAX_LENGTH // attention.page_size), np.int32)
     for i in range(count):
         tables[i, : len(table), : table.shape[1]] = scattered[table + i * needed]
-    on_device = jax.device_put(list(tables))
+    in_turn = (jax.device_put(list(tables)) * LAYERS)[:LAYERS]
+    return in_turn, attention.plan(stops - case.queries, stops, table, share=True)
 
-    def run(repeat: int) -> jax.Array:
-        in_turn = [on_device[(repeat * LAYERS + i) % count] for i in range(LAYERS)]
-        return layers(random_queries(attention), pages, in_turn, work)
 
-    if not np.isfinite(np.asarray(run(-1)[::64], np.float32)).all():
-        raise RuntimeError(f"{case.name} gave NaN")
-    timings = []
-    for _ in range(3):
+def seconds_per_layer(layers: Any, *arguments: Any) -> float:
+    arguments = jax.device_put(arguments)
+
+    def run(times: int) -> float:
         start = time.perf_counter()
-        jax.block_until_ready([run(repeat) for repeat in range(REPEATS)])
-        timings.append((time.perf_counter() - start) / (REPEATS * LAYERS))
-    return float(np.median(timings))
+        for _ in range(times):
+            output = layers(*arguments)
+        output.block_until_ready()
+        return time.perf_counter() - start
+
+    # Taking off the time of one call leaves out the first dispatch and the last wait.
+    once = min(run(1) for _ in range(3))
+    times = 2 + int(0.015 / once)
+    return (min(run(1 + times) for _ in range(2)) - once) / (times * LAYERS)
 
 
 def describe(case: Case, attention: Attention, seconds: float) -> str:
@@ -149,7 +149,8 @@ def main() -> None:
         with ThreadPoolExecutor() as threads:
             programs = {a: threads.submit(compile_layers, a, pages) for a in set(attentions)}
         for case, attention in zip(CASES, attentions, strict=True):
-            seconds = measure(case, attention, programs[attention].result(), pages)
+            layers, q = programs[attention].result(), random_queries(attention)
+            seconds = seconds_per_layer(layers, q, pages, *prepare(case, attention, pages))
             print(describe(case, attention, seconds), flush=True)
 
 

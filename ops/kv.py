@@ -13,18 +13,16 @@ def write(pages: jax.Array, keys: jax.Array, values: jax.Array, slots: jax.Array
 
     A slot is page * page_size + offset. Slots past the last page are dropped.
     """
-    count, kv_heads, _, page_size, head_dim = pages.shape
-    # Clamped first, so that a huge slot cannot overflow into a real row.
-    page, offset = jnp.minimum(slots // page_size, count), slots % page_size
-    planes = page[:, None] * (2 * kv_heads) + jnp.arange(2 * kv_heads, dtype=slots.dtype)
-    rows = planes * page_size + offset[:, None]
-    updates = jnp.stack([keys, values], axis=2).astype(pages.dtype).reshape(-1, head_dim)
-    # For a scatter along any axis but the first, XLA would transpose the whole cache.
-    flat = pages.reshape(-1, head_dim)
-    flat = flat.at[rows.reshape(-1)].set(
-        updates, mode="drop", unique_indices=True, wrap_negative_indices=False
+    _, kv_heads, _, page_size, head_dim = pages.shape
+    # Every leading axis is indexed, in order: else XLA would transpose the whole cache.
+    slot, head, kind = (
+        axis.reshape(-1)
+        for axis in jnp.meshgrid(slots, jnp.arange(kv_heads), jnp.arange(2), indexing="ij")
     )
-    return flat.reshape(pages.shape)
+    rows = jnp.stack([keys, values], axis=2).astype(pages.dtype).reshape(-1, head_dim)
+    return pages.at[slot // page_size, head, kind, slot % page_size].set(
+        rows, mode="drop", unique_indices=True, wrap_negative_indices=False
+    )
 
 
 def copy(pages: jax.Array, sources: jax.Array, targets: jax.Array) -> jax.Array:

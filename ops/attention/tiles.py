@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxserve.ops.attention.sharing import common_keys, shared_prefixes
+from jaxserve.ops.attention.sharing import TILE_COST, common_keys, shared_prefixes
 
 BLOCK = 64  # Keys that a tile reads at a time: a whole number of pages of any size.
 
@@ -140,7 +140,8 @@ class Tiling:
         mergeable = tile.token + tile.tokens <= self.rows
         longest = int((tile.stop * mergeable).max())
         spare_parts = self.parts - int(tile.level.max())
-        limit = max(-(-int(blocks.sum()) // self.spread), -(-longest // (BLOCK * spare_parts)))
+        total = int(blocks.sum()) + len(blocks) * TILE_COST // BLOCK
+        limit = max(-(-total // self.spread), -(-longest // (BLOCK * spare_parts)))
         # This grows along a row by at least the pieces of each range, and stays under `parts`.
         tile.part[:] = tile.level + tile.start // (limit * BLOCK)
         pieces = np.where(mergeable, (blocks + (limit - 1)) // limit, 1)

@@ -37,14 +37,19 @@ def test_xla_with_other_pages_and_types(page_size, tokens, dtype, tolerance):
     assert worst_error(attention, batch, dtype) < tolerance
 
 
-def test_xla_memory_does_not_grow_with_the_context():
-    attention = Attention("xla", 2, 3, 8, page_size=16, tokens=16, rows=16)
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_xla_memory_does_not_grow_with_the_context_or_the_cache(kv_heads):
+    attention = Attention("xla", kv_heads, 3, 8, page_size=16, tokens=16, rows=16)
+
+    def layer(pages, q, table, work):
+        pages = kv.write(pages, q[:, :, 0], q[:, :, 1], table[:, 0])
+        return pages, attention(q, pages, table, work)
 
     def temporary_bytes(width):
-        q = jax.ShapeDtypeStruct((16, 2, 3, 8), np.float32)
-        pages = jax.ShapeDtypeStruct(kv.pages_shape(16 * width, 2, 16, 8), np.float32)
+        q = jax.ShapeDtypeStruct((16, kv_heads, 3, 8), np.float32)
+        pages = jax.ShapeDtypeStruct(kv.pages_shape(16 * width, kv_heads, 16, 8), np.float32)
         table, work = np.zeros((16, width), np.int32), np.zeros(attention.work_size, np.int32)
-        compiled = jax.jit(attention).lower(q, pages, table, work).compile()
+        compiled = jax.jit(layer, donate_argnums=0).lower(pages, q, table, work).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(4096) == temporary_bytes(16)
