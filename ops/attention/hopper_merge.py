@@ -1,6 +1,6 @@
-"""`merge.merge` as one Mosaic GPU kernel. XLA makes two or three, and a launch is most of the cost.
+"""The merge as one Mosaic GPU kernel: XLA makes two or more, and launches are most of its cost.
 
-A thread block merges one token's heads of one KV head, and each of its warps takes a head at a time.
+A thread block merges one token's heads of one KV head, and each warp takes a head at a time.
 """
 
 import functools
@@ -22,7 +22,7 @@ TOGETHER = 4  # Parts whose loads are in flight at once.
 def merge(
     tiling: Tiling, group: int, partial: jax.Array, log_weights: jax.Array, work: jax.Array
 ) -> jax.Array:
-    """Merge partial [parts * rows * kv_heads * group, head_dim] to [rows, kv_heads, group, head_dim]."""
+    """As `merge.merge`, for a flat partial [parts * rows * kv_heads * group + WARPS, head_dim]."""
     kv_heads, head_dim = log_weights.shape[1], partial.shape[1]
     height = pl.cdiv(group, WARPS) * WARPS
     by_warp_and_lane = plgpu.Tiling(((WARPS, head_dim), (head_dim // 32,)))

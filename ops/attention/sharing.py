@@ -14,7 +14,7 @@ def order_rows(counts: np.ndarray, table: np.ndarray) -> np.ndarray:
     single = np.flatnonzero(counts == 1)
     if len(single) > 1:
         pages = np.ascontiguousarray(table[single])
-        as_bytes = pages.view(f"S{pages.shape[1] * pages.itemsize}")[:, 0]
+        as_bytes = pages.view(f"V{pages.shape[1] * pages.itemsize}")[:, 0]
         single = single[as_bytes.argsort(kind="stable")]
     return np.concatenate([single, np.flatnonzero(counts != 1)])
 

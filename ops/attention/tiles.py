@@ -89,7 +89,8 @@ class Tiling:
         spans = self._spans(starts, stops, table, share)
         tiles = self._split_keys(self._split_queries(spans))
         # Longest first, so that the short tiles fill the gaps at the end.
-        tiles = tiles[:, np.argsort(Tile(*tiles).start - Tile(*tiles).stop, kind="stable")]
+        tile = Tile(*tiles)
+        tiles = tiles.take((tile.start - tile.stop).argsort(kind="stable"), axis=1)
         listed[: tiles.shape[1]] = tiles.T
 
         tile = Tile(*tiles)
@@ -112,9 +113,12 @@ class Tiling:
         if not share or decoding < 2:
             return spans
         common = common_keys(starts[:decoding], table[:decoding], self.page_size)
+        prefixes = shared_prefixes(common, self.tile_tokens, self.rows)
+        if not prefixes:
+            return spans
         covered, levels = [0] * len(counts), [0] * len(counts)
-        shared = []
-        for row, count, keys in shared_prefixes(common, self.tile_tokens, self.rows):
+        shared: list[int] = []
+        for row, count, keys in prefixes:
             shared += row, count, row, covered[row], keys, keys, 0, levels[row]
             covered[row : row + count] = [keys] * count
             levels[row : row + count] = [levels[row] + 1] * count
@@ -126,7 +130,7 @@ class Tiling:
         if counts.max() <= self.tile_tokens:
             return spans
         index, place = _enumerate(-(-counts // self.tile_tokens))
-        tiles = spans[:, index]
+        tiles = spans.take(index, axis=1)
         tile, skipped = Tile(*tiles), place * self.tile_tokens
         tile.token[:] += skipped
         tile.position[:] += skipped
@@ -148,7 +152,7 @@ class Tiling:
         if pieces.max() == 1:
             return whole
         index, place = _enumerate(pieces)
-        tiles, blocks, pieces = whole[:, index], blocks[index], pieces[index]
+        tiles, blocks, pieces = whole.take(index, axis=1), blocks[index], pieces[index]
         tile = Tile(*tiles)
         tile.stop[:] = np.minimum(tile.stop, tile.start + blocks * (place + 1) // pieces * BLOCK)
         tile.start[:] += blocks * place // pieces * BLOCK
