@@ -30,12 +30,11 @@ _SAMPLING_NAMES = {
 }
 
 
-class _PatientBar(tqdm):
-    """A progress bar that shows only once there is something to wait for."""
+class _NoBar(tqdm):
+    """For the small files, which the hub would draw bars for even when it has them all."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        options.pop("name", None)  # the hub's label for its own bars
-        options["delay"] = 1
+        options["disable"] = True
         super().__init__(*args, **options)
 
 
@@ -70,7 +69,7 @@ class Checkpoint:
             return
         files = self._weight_files()
         size = sum(file.stat().st_size for file in files)
-        with _PatientBar(desc="Loading weights", total=size, unit="B", unit_scale=True) as bar:
+        with tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, delay=1) as bar:
             for file in files:
                 for name, tensor in read_tensors(file):
                     yield name, tensor
@@ -138,7 +137,7 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
                 revision=revision,
                 allow_patterns=patterns,
                 ignore_patterns="*/*",
-                tqdm_class=_PatientBar,
+                tqdm_class=_NoBar if patterns is _SMALL_FILES else None,
             )
         )
     except (OSError, ValueError) as error:

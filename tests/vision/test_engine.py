@@ -12,6 +12,7 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from jaxserve import LLM, BeamSearchParams, SamplingParams
+from jaxserve.cli import main
 from jaxserve.models.checkpoint import Checkpoint
 from tests.models import dense
 from tests.tiny import edit_json, make_checkpoint
@@ -34,7 +35,7 @@ def folder(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shared_llm(folder):
-    with LLM(folder, **TIGHT) as llm:
+    with LLM(folder, devices="cpu", **TIGHT) as llm:
         yield llm
 
 
@@ -205,15 +206,27 @@ def test_vision_tokens_are_not_sampled(llm):
 
 
 def test_a_sampled_placeholder_is_plain_text(tmp_path):
+    # transformers fails on such a token, so it is given another with the same embedding.
     folder = make_checkpoint(tmp_path, "qwen2_5_vl")
+    tensors = load_file(folder / "model.safetensors")
+    (embedding,) = (tensor for name, tensor in tensors.items() if "embed_tokens" in name)
+    embedding[PAD] = embedding[IMAGE]
+    save_file(tensors, folder / "model.safetensors", dict(format="pt"))
+
     prompts = [request([noise(112, 112, seed)]) for seed in range(4)]
     params = SamplingParams(max_tokens=50, logprobs=0, logit_bias={IMAGE: 100})
-    with LLM(folder, allow_vision_tokens=True, **TIGHT) as llm:
+    with LLM(folder, devices="cpu", allow_vision_tokens=True, **TIGHT) as llm:
         outputs = generate(llm, prompts, params)
         assert llm.stats().preemptions > 0
     for prompt, output in zip(prompts, outputs, strict=True):
-        assert output.outputs[0].token_ids == [IMAGE] * 50
-        assert_matches_transformers(folder, prompt, output)
+        (sample,) = output.outputs
+        assert sample.token_ids == [IMAGE] * 50
+        _, table = qwen_logprobs(
+            folder, prompt["prompt_token_ids"], [PAD] * 49, **prompt["multi_modal_data"]
+        )
+        np.testing.assert_allclose(
+            chosen(sample.logprobs, sample.token_ids), table[-50:, IMAGE], atol=1e-3
+        )
 
 
 def test_both_layouts_of_config_and_names_load_alike(folder, tmp_path):
@@ -239,7 +252,7 @@ def test_both_layouts_of_config_and_names_load_alike(folder, tmp_path):
 
 def test_limits_of_zero_leave_the_tower_out_of_the_plan(llm, folder):
     assert "encoded images" in str(llm.memory_plan)
-    with LLM(folder, limit_mm_per_prompt=dict(image=0, video=0), **TIGHT) as blind:
+    with LLM(folder, devices="cpu", limit_mm_per_prompt=dict(image=0, video=0), **TIGHT) as blind:
         assert blind.memory_plan.total < llm.memory_plan.total
         with pytest.raises(ValueError, match="limit_mm_per_prompt allows 0"):
             generate(blind, request(IMAGES))
@@ -248,7 +261,8 @@ def test_limits_of_zero_leave_the_tower_out_of_the_plan(llm, folder):
 def test_images_need_no_torch(tmp_path):
     code = f"""
 import sys, numpy, jaxserve
-llm = jaxserve.LLM({str(make_checkpoint(tmp_path, "qwen2_vl"))!r}, skip_tokenizer_init=True)
+folder = {str(make_checkpoint(tmp_path, "qwen2_vl"))!r}
+llm = jaxserve.LLM(folder, skip_tokenizer_init=True, devices="cpu")
 data = dict(image=numpy.zeros((56, 84, 3), "uint8"))
 prompt = dict(prompt_token_ids=[{IMAGE}], multi_modal_data=data)
 (output,) = llm.generate(prompt, jaxserve.SamplingParams(max_tokens=1))
@@ -258,3 +272,18 @@ print(len(output.prompt_token_ids), "torch" in sys.modules)
         "6",
         "False",
     ]
+
+
+def test_a_text_model_refuses_images(tiny_llm):
+    with pytest.raises(ValueError, match="takes only text"):
+        generate(tiny_llm, request(IMAGES))
+
+
+def test_the_benchmark_compares_images_with_text(tmp_path):
+    out, folder = tmp_path / "figures", make_checkpoint(tmp_path / "model", "qwen2_vl")
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in TIGHT.items()] + [
+        "--devices=cpu"
+    ]
+    only = "--only=vision_rollout,vision_rollout_text"
+    main(["bench", str(folder), only, "--shrink=256", "--passes=1", f"--out={out}", *flags])
+    assert [json.loads(line)["tokens"] for line in out.read_text().splitlines()] == [32 * 4 * 2] * 2
