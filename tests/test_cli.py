@@ -1,0 +1,96 @@
+"""The command line gives what the Python API gives, and fails in one line."""
+
+import dataclasses
+import json
+import logging
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from jaxserve import SamplingParams, __version__
+from jaxserve.cli import COMMANDS, main
+from jaxserve.config import EngineConfig
+from tests.engines import TIGHT
+
+ENGINE = [
+    "--devices=cpu",
+    *(f"--{name.replace('_', '-')}={value}" for name, value in TIGHT.items()),
+]
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        main(list(map(str, arguments)))
+        return capsys.readouterr().out
+
+    yield run
+    logging.getLogger("jaxserve").setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def generate(run, tiny_checkpoint):
+    return lambda *arguments: run("generate", *arguments, "--model", tiny_checkpoint, *ENGINE)
+
+
+def test_generate_prints_the_prompt_and_its_completion(generate, tight_llm, caplog):
+    (expected,) = tight_llm.generate("Hello", SamplingParams(temperature=0, max_tokens=5))
+    printed = generate("Hello", "--temperature=0", "--max-tokens=5")
+    assert printed == f"Hello{expected.outputs[0].text}\n" and "on the CPU" in caplog.text
+
+
+def test_lists_and_json_flags_reach_the_request(generate):
+    flags = ["--logit-bias", '{"63": 99}', "--allowed-token-ids", 63, 65, "--bad-words", "XX", "Q"]
+    printed = generate("Hello", "--chat", "--n=2", "--max-tokens=4", "--logprobs=0", *flags)
+    output = json.loads(printed)
+    assert output["prompt"].startswith("<|im_start|>user")
+    assert [sample["text"] for sample in output["outputs"]] == ["XZXZ"] * 2
+    assert output["outputs"][0]["logprobs"][0]["63"]["logprob"] < 0
+
+
+@pytest.mark.parametrize(
+    "flags, named",
+    [
+        (["--temperature=-1"], "temperature"),
+        (["--dtype=int8"], "dtype"),
+        (["--logit-bias", '{"a": 1}'], "logit_bias"),
+        (["--structured-outputs", '{"grammar": "a"}'], "structured-outputs"),
+        (["--allowed-token-ids=63", "--bad-words=XX", "--max-tokens=2"], "no token"),
+    ],
+)
+def test_a_mistake_is_one_line_that_names_it(generate, flags, named):
+    with pytest.raises(SystemExit, match=rf"^jaxserve: .*{named}.*$"):
+        generate("Hello", *flags)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(run, capsys, command):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        run(command, "--help")
+    text = capsys.readouterr().out
+    assert f"jaxserve {command}" in text
+    for field in (*dataclasses.fields(EngineConfig), *dataclasses.fields(SamplingParams)):
+        if command == "generate" and field.name != "logits_processors":
+            assert f"--{field.name.replace('_', '-')}" in text
+
+
+def test_plan_needs_no_weights(run, tiny_checkpoint, tmp_path):
+    shutil.copy(tiny_checkpoint / "config.json", tmp_path)
+    printed = run("plan", tmp_path, *ENGINE, "--max-num-batched-tokens=1")
+    assert "KV pages (12 of 16 tokens)" in printed and "workspace" in printed
+    assert "estimated" not in printed
+
+
+def test_bench_writes_a_figure_for_each_workload(run, tiny_checkpoint, tmp_path):
+    flags = ["--shrink=64", "--passes=1", "--out", tmp_path / "figures", "--only=latency,prefill"]
+    run("bench", tiny_checkpoint, *ENGINE, *flags)
+    figures = [json.loads(line) for line in (tmp_path / "figures").read_text().splitlines()]
+    assert [figure["name"] for figure in figures] == ["latency", "prefill"]
+    assert all(figure["tokens"] > 0 for figure in figures)
+
+
+def test_the_package_runs_as_a_module():
+    printed = subprocess.check_output([sys.executable, "-m", "jaxserve", "--version"], text=True)
+    assert printed == f"{__version__}\n"
