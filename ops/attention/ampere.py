@@ -17,16 +17,15 @@ from jaxserve.ops.attention.merge import MASKED, merge, overlay
 from jaxserve.ops.attention.tiles import BLOCK, Tile, Tiling
 
 RESIDENT = 216  # Thread blocks that an A100 runs at once.
-STAGES = 3
-WARPS = 4
-TALL = 1024
+STAGES = 5  # Triton shares these between the load of a page's number and that of its keys.
 
 
 def tiling(tokens: int, rows: int, page_size: int, kv_heads: int, group: int) -> Tiling:
-    height = 128 if tokens >= TALL and tokens > rows else 64
-    parts = min(32, max(8, 128 // rows))
-    spread = pl.cdiv(2 * RESIDENT, kv_heads)
-    return Tiling(tokens, rows, page_size, min(tokens, height // group), parts, spread)
+    height = min(64, max(16, pl.next_power_of_2(tokens * group)))
+    if tokens >= 1024 and tokens > rows:
+        height = 128
+    parts = 32 if rows <= 4 else 16 if rows <= 16 else 8
+    return Tiling(tokens, rows, page_size, group, height, parts, pl.cdiv(RESIDENT, kv_heads))
 
 
 def attend(
@@ -34,7 +33,7 @@ def attend(
 ) -> jax.Array:
     """Run the tiles of `work` on q [tokens, kv_heads, group, head_dim]."""
     tokens, kv_heads, group, head_dim = q.shape
-    height = max(16, pl.next_power_of_2(tiling.tile_tokens * group))
+    height = tiling.height
 
     def paged_attention(
         q: Any,
@@ -66,7 +65,8 @@ def attend(
                 return keys, pltriton.load(_rows(pages, row + size), mask=present[:, None], other=0)
 
             last_seen = jnp.minimum(tile.position + place, tile.stop - 1)
-            output, log_weights[index, head, :] = _softmax(queries, load_block, tile, last_seen)
+            output, log_weight = _softmax(queries, load_block, tile, last_seen)
+            log_weights[head, pl.ds(index * height, height)] = log_weight
             merged = token < tiling.rows
             target = rows_of(partial, tile.part * tiling.rows + token)
             pltriton.store(target, output, mask=(real & merged)[:, None])
@@ -76,7 +76,7 @@ def attend(
     partial_shape = tiling.parts, tiling.rows, kv_heads, group, head_dim
     outputs = [
         jax.ShapeDtypeStruct((math.prod(partial_shape[:-1]), head_dim), q.dtype),
-        jax.ShapeDtypeStruct((tiling.capacity, kv_heads, height), jnp.float32),
+        jax.ShapeDtypeStruct((kv_heads, tiling.capacity * height), jnp.float32),
     ]
     if tokens > tiling.rows:
         outputs.append(jax.ShapeDtypeStruct((tokens * kv_heads * group, head_dim), q.dtype))
@@ -84,9 +84,7 @@ def attend(
         paged_attention,
         out_shape=outputs,
         grid=(tiling.capacity * kv_heads,),
-        compiler_params=pltriton.CompilerParams(
-            num_warps=max(4, WARPS * height // 64), num_stages=STAGES
-        ),
+        compiler_params=pltriton.CompilerParams(num_warps=max(4, height // 16), num_stages=STAGES),
         name="paged_attention",
     )(q.reshape(-1, head_dim), pages.reshape(-1, head_dim), table, work)
     merged = merge(tiling, partial.reshape(partial_shape), log_weights, work)

@@ -16,16 +16,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve.ops.attention import hopper_merge
-from jaxserve.ops.attention.merge import MASKED, merge, overlay
+from jaxserve.ops.attention.merge import MASKED, overlay
 from jaxserve.ops.attention.tiles import BLOCK, Tile, Tiling
 
 RESIDENT = 264  # Thread blocks that an H100 runs at once.
 STAGES = 2  # Blocks of keys, and of values, in shared memory.
-SPREAD = 1
-WAVES = 4
-TALL = 1024
-PARTS = 8
-MERGE = 1
+WAVES = 4  # The grid fills the card this often. Any more tiles are second turns for its blocks.
 KEYS, VALUES = 0, 1
 MATRIX = plgpu.Layout.WGMMA
 COLUMN = plgpu.Layout.WGMMA.reduce(1)
@@ -33,11 +29,9 @@ COLUMN = plgpu.Layout.WGMMA.reduce(1)
 
 def tiling(tokens: int, rows: int, page_size: int, kv_heads: int, group: int) -> Tiling:
     # Prefill is bound by the L2 cache with 64 query rows to a tile; decode has no use for more.
-    height = 128 if tokens >= TALL and tokens > rows else 64
-    parts = 32 if rows <= 16 else 16 if rows <= 64 else PARTS
-    return Tiling(
-        tokens, rows, page_size, height // group, parts, max(1, int(SPREAD * RESIDENT) // kv_heads)
-    )
+    height = 128 if tokens >= 1024 and tokens > rows else 64
+    parts = 32 if rows <= 16 else 16 if rows <= 64 else 8
+    return Tiling(tokens, rows, page_size, group, height, parts, pl.cdiv(RESIDENT, kv_heads))
 
 
 class _Refs(NamedTuple):
@@ -48,7 +42,7 @@ class _Refs(NamedTuple):
     table: Any  # [rows, max_pages]
     work: Any  # [work_size]
     partial: Any  # [parts * rows * kv_heads * group, head_dim]
-    log_weights: Any  # [capacity, kv_heads, height]
+    log_weights: Any  # [kv_heads, capacity * height]
     direct: Any = None  # [tokens * kv_heads * group, head_dim]
 
 
@@ -57,15 +51,14 @@ def attend(
 ) -> jax.Array:
     """Run the tiles of `work` on q [tokens, kv_heads, group, head_dim]."""
     tokens, kv_heads, group, head_dim = q.shape
-    height = pl.cdiv(tiling.tile_tokens * group, 64) * 64
-    workers = min(tiling.capacity - 1, max(1, WAVES * RESIDENT // kv_heads))
+    height, workers = tiling.height, min(tiling.capacity - 1, WAVES * tiling.spread)
 
     def paged_attention(*arrays: Any, **scratch: Any) -> None:
         refs = _Refs(*arrays)
         worker, head = _divmod(lax.axis_index("block"), kv_heads)
 
         def run(index: jax.Array) -> jax.Array:
-            _run_tile(tiling, group, refs, Tile.read(refs.work, index), index, head, **scratch)
+            _run_tile(tiling, refs, Tile.read(refs.work, index), index, head, **scratch)
             return lax.min(index + workers, tiling.capacity - 1)
 
         lax.while_loop(lambda index: Tile.read(refs.work, index).tokens > 0, run, worker)
@@ -74,13 +67,10 @@ def attend(
         transforms = plgpu.TilingTransform((rows_together, 64)), plgpu.SwizzleTransform(128)
         return plgpu.SMEM(shape, q.dtype, transforms=transforms)
 
-    partial_shape = tiling.parts, tiling.rows, kv_heads, group, head_dim
+    partial_rows = tiling.parts * tiling.rows * kv_heads * group + hopper_merge.WARPS
     outputs = [
-        jax.ShapeDtypeStruct(
-            (math.prod(partial_shape[:-1]) + (hopper_merge.WARPS if MERGE == 1 else 0), head_dim),
-            q.dtype,
-        ),
-        jax.ShapeDtypeStruct((tiling.capacity, kv_heads, height + hopper_merge.WARPS), jnp.float32),
+        jax.ShapeDtypeStruct((partial_rows, head_dim), q.dtype),
+        jax.ShapeDtypeStruct((kv_heads, tiling.capacity * height), jnp.float32),
     ]
     if tokens > tiling.rows:
         outputs.append(jax.ShapeDtypeStruct((tokens * kv_heads * group, head_dim), q.dtype))
@@ -105,18 +95,12 @@ def attend(
             reduction_scratch_bytes=0,
         ),
     )(by_head, pages.reshape(-1, tiling.page_size, head_dim), table, work)
-    if MERGE == 1:
-        merged = hopper_merge.merge(tiling, group, partial, log_weights, work)
-    elif MERGE == 0:
-        merged = merge(tiling, partial.reshape(partial_shape), log_weights, work)
-    else:
-        merged = partial.reshape(partial_shape)[0]
+    merged = hopper_merge.merge(tiling, partial, log_weights, work)
     return overlay(merged, direct[0].reshape(q.shape)) if direct else merged
 
 
 def _run_tile(
     tiling: Tiling,
-    group: int,
     refs: _Refs,
     tile: Tile,
     index: jax.Array,
@@ -128,7 +112,8 @@ def _run_tile(
     block_ready: Any,
 ) -> None:
     staging, q = queries
-    (height, head_dim), kv_heads, page_size = q.shape, refs.q.shape[0], tiling.page_size
+    kv_heads, _, head_dim = refs.q.shape
+    group, height, page_size = tiling.group, tiling.height, tiling.page_size
     scale = math.log2(math.e) / math.sqrt(head_dim)
     steps = lax.div(tile.stop - tile.start + (BLOCK - 1), BLOCK)
 
@@ -206,23 +191,21 @@ def _run_tile(
     total = jnp.maximum(total, 1e-9)  # It is zero for a query that saw none of these keys.
     staging[...] = (output * _across(1 / total, output)).astype(q.dtype)
     plgpu.commit_smem()
-    pl.loop(0, tile.tokens)(
-        functools.partial(_store_token, tiling, group, refs, tile, head, staging)
-    )
-    refs.log_weights[index, head, :height] = peak + jnp.log(total) * math.log2(math.e)
+    pl.loop(0, tile.tokens)(functools.partial(_store_token, tiling, refs, tile, head, staging))
+    log_weight = peak + jnp.log(total) * math.log2(math.e)
+    refs.log_weights[head, pl.ds(index * height, height)] = log_weight
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
 def _store_token(
     tiling: Tiling,
-    group: int,
     refs: _Refs,
     tile: Tile,
     head: jax.Array,
     staging: Any,
     place: jax.Array,
 ) -> None:
-    token, kv_heads = tile.token + place, refs.q.shape[0]
+    token, kv_heads, group = tile.token + place, refs.q.shape[0], tiling.group
 
     def store(target: Any, slot: jax.Array) -> None:
         rows = pl.ds((slot * kv_heads + head) * group, group)

@@ -15,15 +15,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxserve.ops.attention.merge import MASKED
 from jaxserve.ops.attention.tiles import Tiling
 
-WARPS = 4  # Heads are read in fours, so both inputs need this many rows to spare at their ends.
+WARPS = 4  # Heads are read in fours, so the partial results need as many rows to spare.
 TOGETHER = 4  # Parts whose loads are in flight at once.
 
 
-def merge(
-    tiling: Tiling, group: int, partial: jax.Array, log_weights: jax.Array, work: jax.Array
-) -> jax.Array:
+def merge(tiling: Tiling, partial: jax.Array, log_weights: jax.Array, work: jax.Array) -> jax.Array:
     """As `merge.merge`, for a flat partial [parts * rows * kv_heads * group + WARPS, head_dim]."""
-    kv_heads, head_dim = log_weights.shape[1], partial.shape[1]
+    kv_heads, group, head_dim = len(log_weights), tiling.group, partial.shape[1]
     height = pl.cdiv(group, WARPS) * WARPS
     by_warp_and_lane = plgpu.Tiling(((WARPS, head_dim), (head_dim // 32,)))
     matrix = plgpu.Layout.TILED(by_warp_and_lane, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
@@ -43,9 +41,8 @@ def merge(
         def load_part(part: jax.Array) -> tuple[jax.Array, jax.Array]:
             slot = part * tiling.rows + token
             source = work[tiling.sources_offset + slot]
-            used, source = source >= 0, lax.max(source, 0)
-            tile, place = lax.div(source, tiling.tile_tokens), lax.rem(source, tiling.tile_tokens)
-            log_weight = _load(log_weights.at[tile, head, pl.ds(place * group, height)], column)
+            used = source >= 0
+            log_weight = _load(log_weights.at[head, pl.ds(lax.max(source, 0), height)], column)
             # An unused part reads part 0 again: that is in the cache, and holds no stale NaN.
             result = _load(partial.at[heads_of(lax.select(used, slot, token), height)], matrix)
             return result, jnp.where(used, log_weight, -jnp.inf)
@@ -67,7 +64,8 @@ def merge(
             plgpu.layout_cast(jnp.zeros((height,), jnp.float32), column),
         )
         steps = lax.div(work[tiling.work_size - 1] + (TOGETHER - 1), TOGETHER)
-        output, _, total = lax.fori_loop(0, steps, add_parts, empty)
+        # With a first step that is certain, its loads need not wait for `steps` to arrive.
+        output, _, total = lax.fori_loop(0, lax.max(steps, 1), add_parts, empty)
         staging[...] = (output * across(1 / total)).astype(staging.dtype)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(staging.at[:group], merged.at[heads_of(token, group)])

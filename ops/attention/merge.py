@@ -12,15 +12,13 @@ MASKED = -1e30
 def merge(tiling: Tiling, partial: jax.Array, log_weights: jax.Array, work: jax.Array) -> jax.Array:
     """Average partial [parts, rows, kv_heads, group, head_dim] over the parts that are in use.
 
-    log_weights [capacity, kv_heads, >= tile_tokens * group] has the log2 of each softmax's sum.
+    log_weights [kv_heads, capacity * height] has the log2 of each softmax's sum.
     """
-    parts, rows, kv_heads, group, _ = partial.shape
+    parts, rows, _, group, _ = partial.shape
     sources = tiling.unpack(work).sources
     used = sources >= 0
-    tile, place = jnp.divmod(jnp.maximum(sources, 0), tiling.tile_tokens)
-    by_query = log_weights[..., : tiling.tile_tokens * group]
-    by_query = by_query.reshape(-1, kv_heads, tiling.tile_tokens, group)
-    by_part = jnp.where(used[..., None, None], by_query[tile, :, place], MASKED)
+    by_part = log_weights[:, jnp.maximum(sources, 0)[..., None] + jnp.arange(group)]
+    by_part = jnp.where(used[..., None, None], jnp.moveaxis(by_part, 0, 2), MASKED)
     weights = jnp.exp2(by_part - by_part.max(axis=0))[..., None]
     # An unused part reads part 0 again: that is in the cache, and holds no stale NaN.
     results = partial[jnp.where(used, jnp.arange(parts)[:, None], 0), jnp.arange(rows)]

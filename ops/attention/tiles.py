@@ -13,6 +13,9 @@ import numpy as np
 from jaxserve.ops.attention.sharing import TILE_COST, common_keys, shared_prefixes
 
 BLOCK = 64  # Keys that a tile reads at a time: a whole number of pages of any size.
+# Tiles longer than this many blocks are split up to FINER times more than it takes to fill the
+# device: the extra tiles cost little, and the last ones to run leave it idle for less time.
+LONG, FINER = 32, 4
 
 
 class Tile(NamedTuple):
@@ -41,7 +44,7 @@ class Work(NamedTuple):
     """A step's plan. It travels to the device as one flat int32 array."""
 
     tiles: Any  # [capacity, FIELDS]
-    sources: Any  # [parts, rows]: tile * tile_tokens + the query's place in it, or -1 if unused.
+    sources: Any  # [parts, rows]: tile * height + the query's first row in it, or -1 if unused.
     parts_used: Any  # [1]: no query has a part beyond these.
 
 
@@ -55,14 +58,20 @@ class Tiling:
     tokens: int
     rows: int
     page_size: int
-    tile_tokens: int  # Queries in a tile, at most.
+    group: int  # Query heads for each KV head: the rows that one query takes in a tile.
+    height: int  # Rows in a tile.
     parts: int  # Tiles that one query is in, at most. More than MAX_LEVELS.
-    spread: int  # Keys are split until no tile has more than 1 / spread of the work.
+    spread: int  # Tiles that fill the device. Keys are split so that there are as many.
+
+    @property
+    def tile_tokens(self) -> int:
+        return self.height // self.group
 
     @property
     def capacity(self) -> int:
         """Tiles in the list: full ones, each row's last, shared ones, splits, and the end mark."""
-        return self.tokens // self.tile_tokens + 2 * self.rows + self.spread + 1
+        splits = min(FINER * self.spread, self.parts * self.rows)
+        return self.tokens // self.tile_tokens + 2 * self.rows + splits + 1
 
     @property
     def sources_offset(self) -> int:
@@ -95,7 +104,8 @@ class Tiling:
 
         tile = Tile(*tiles)
         index, place = _enumerate(np.minimum(tile.tokens, np.maximum(self.rows - tile.token, 0)))
-        sources[tile.part[index], tile.token[index] + place] = index * self.tile_tokens + place
+        first_row = index * self.height + place * self.group
+        sources[tile.part[index], tile.token[index] + place] = first_row
         parts_used[:] = tile.part.max() + 1
         return work
 
@@ -145,7 +155,8 @@ class Tiling:
         longest = int((tile.stop * mergeable).max())
         spare_parts = self.parts - int(tile.level.max())
         total = int(blocks.sum()) + len(blocks) * TILE_COST // BLOCK
-        limit = max(-(-total // self.spread), -(-longest // (BLOCK * spare_parts)))
+        limit = min(-(-total // self.spread), max(LONG, -(-total // (FINER * self.spread))))
+        limit = max(limit, -(-longest // (BLOCK * spare_parts)))
         # This grows along a row by at least the pieces of each range, and stays under `parts`.
         tile.part[:] = tile.level + tile.start // (limit * BLOCK)
         pieces = np.where(mergeable, (blocks + (limit - 1)) // limit, 1)

@@ -15,7 +15,7 @@ BATCH = 4  # Tiles computed together. They are sorted by length, so a batch wast
 def tiling(tokens: int, rows: int, page_size: int, kv_heads: int, group: int) -> Tiling:
     # A decoding row pays for a whole tile, so only programs large enough for prefill get big ones.
     tile_tokens = min(tokens, max(4, min(tokens // 8, 64)))
-    return Tiling(tokens, rows, page_size, tile_tokens, parts=4, spread=1)
+    return Tiling(tokens, rows, page_size, group, tile_tokens * group, parts=4, spread=1)
 
 
 def attend(
@@ -42,15 +42,15 @@ def attend(
             lax.dynamic_update_slice_in_dim(log_weights, log_weight, index * batch, axis=0),
         )
 
-    _, kv_heads, group, _ = q.shape
+    kv_heads = q.shape[1]
     empty = (
         jnp.zeros((slots, *q.shape[1:]), jnp.float32),
-        jnp.zeros((len(tiles), kv_heads, tiling.tile_tokens * group), jnp.float32),
+        jnp.zeros((len(tiles), kv_heads, tiling.height), jnp.float32),
     )
     batches = jnp.count_nonzero(Tile(*tiles[::batch].T).tokens)
     outputs, log_weights = lax.fori_loop(0, batches, run_batch, empty)
     partial = outputs[:partials].reshape(tiling.parts, tiling.rows, *q.shape[1:])
-    merged = merge(tiling, partial, log_weights, work)
+    merged = merge(tiling, partial, log_weights.swapaxes(0, 1).reshape(kv_heads, -1), work)
     return jnp.concatenate([merged, outputs[partials + tiling.rows :]]).astype(q.dtype)
 
 

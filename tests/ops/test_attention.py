@@ -71,7 +71,7 @@ def test_each_query_meets_each_of_its_keys_once(seed):
     batch = lay_out(forest, page_size, seed)
     rows = min(batch.tokens, len(batch.starts) + int(rng.choice([0, 30])))
     tile_tokens, parts, spread = (int(rng.choice(x)) for x in ([1, 2, 9, 64], [4, 32], [1, 200]))
-    tiling = Tiling(batch.tokens, rows, page_size, tile_tokens, parts, spread)
+    tiling = Tiling(batch.tokens, rows, page_size, 3, 3 * tile_tokens + 1, parts, spread)
     tiles, sources = planned_tiles(tiling, batch)
 
     owner = np.arange(len(batch.starts)).repeat(batch.stops - batch.starts)
@@ -89,7 +89,7 @@ def test_each_query_meets_each_of_its_keys_once(seed):
             met[token, tile.start : min(tile.stop, tile.position + place + 1)] += 1
             if token < rows:
                 assert expected_sources[tile.part, token] == -1
-                expected_sources[tile.part, token] = index * tile_tokens + place
+                expected_sources[tile.part, token] = index * tiling.height + 3 * place
             else:
                 assert tile.start == 0 and tile.stop > position[token]
     assert (met == (np.arange(met.shape[1]) <= position[:, None])).all()
@@ -98,7 +98,7 @@ def test_each_query_meets_each_of_its_keys_once(seed):
 
 def keys_read(forest, share=True):
     batch = lay_out(forest, 32)
-    tiling = Tiling(batch.tokens, batch.tokens, 32, tile_tokens=9, parts=8, spread=64)
+    tiling = Tiling(batch.tokens, batch.tokens, 32, group=7, height=64, parts=8, spread=64)
     return sum(tile.stop - tile.start for tile in planned_tiles(tiling, batch, share)[0])
 
 
@@ -116,7 +116,7 @@ def test_a_prefix_too_short_to_pay_is_not_shared():
 
 
 def test_one_long_row_is_split_evenly():
-    tiling = Tiling(1, 1, 32, tile_tokens=9, parts=32, spread=64)
+    tiling = Tiling(1, 1, 32, group=7, height=64, parts=32, spread=64)
     tiles, _ = planned_tiles(tiling, lay_out([row(32768)], 32))
     assert [tile.stop - tile.start for tile in tiles] == [1024] * 32
 

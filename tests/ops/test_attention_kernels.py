@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve.ops import kv
-from jaxserve.ops.attention import Attention
+from jaxserve.ops.attention import Attention, hopper
 from tests.ops.attention_cases import lay_out, prefix, row, worst_error
 
 SHAPES = {
@@ -48,7 +48,10 @@ def test_hopper_lowers(shape):
     ],
     ids=["mixed", "split chunk", "tall tiles"],
 )
-def test_hopper_in_the_interpreter(sizes, forest, capsys):
+def test_hopper_in_the_interpreter(sizes, forest, capsys, monkeypatch):
+    # A tiny card: quick to simulate, and its thread blocks must take several tiles each.
+    monkeypatch.setattr(hopper, "RESIDENT", 4)
+    monkeypatch.setattr(hopper, "WAVES", 1)
     attention = Attention("hopper", *sizes)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         assert worst_error(attention, lay_out(forest, attention.page_size), jnp.bfloat16) < 1e-2
