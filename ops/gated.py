@@ -29,27 +29,26 @@ class Tiles(NamedTuple):
     pair: int = 2  # thread blocks that share x
 
 
-MIN_ROWS = 1 << 30
-
-
-def pays(rows: int, width: int, inner: int) -> bool:
-    """Whether the kernel can take these sizes, and beats a library product there."""
-    return rows >= MIN_ROWS and width % DEPTH == 0 and inner % 8 == 0 and inner >= 256
+def supports(width: int, inner: int) -> bool:
+    return width % DEPTH == 0 and inner % 8 == 0 and inner >= 256
 
 
 def choose_tiles(rows: int, inner: int, multiprocessors: int) -> Tiles:
-    workers, height = (2, 128) if rows >= 256 else (rows // 64, 64)
+    is_short = rows <= 192 or 256 < rows <= 384
+    workers, height = (min(3, pl.cdiv(rows, 64)), 64) if is_short else (2, 128)
+    # With one tile of rows, x is small and sharing it only makes the two blocks wait.
+    pair = 2 if rows > 256 else 1
 
-    def cost(columns: int) -> int:
-        tiles = pl.cdiv(rows, workers * height) * pl.cdiv(inner, 2 * columns)
-        return pl.cdiv(tiles, multiprocessors // 2) * columns
+    def cost(columns: int) -> float:
+        tiles = pl.cdiv(rows, workers * height) * pl.cdiv(inner, pair * columns)
+        return pl.cdiv(tiles, multiprocessors // pair) * columns * (1 if columns == 64 else 1.03)
 
     # The width that leaves the fewest multiprocessors idle in the last round.
-    return Tiles(workers, height, min((72, 64), key=cost))
+    return Tiles(workers, height, 72 if rows % 8 else min((64, 72), key=cost), pair)
 
 
 def gated_product(
-    x: jax.Array,  # [rows, width]; at least 64 rows, and a width that is a multiple of DEPTH
+    x: jax.Array,  # [rows, width]; of a width that `supports` allows
     weight: jax.Array,  # [2, inner, width]: gate, then up
     multiprocessors: int,
     tiles: Tiles | None = None,
@@ -173,4 +172,4 @@ def gated_product(
         ),
         **cluster,
         **kernel_options,
-    )(x, weight)
+    )(jnp.pad(x, ((0, -rows % 8), (0, 0))), weight)

@@ -12,6 +12,7 @@ import numpy as np
 from jaxserve.runtime.geometry import Geometry
 
 EDITS_PER_ROW = 256  # in one call; a longer list takes several
+_ALIGNMENT = 64  # XLA may hand a kernel a field where it lies, and kernels want 256 bytes
 
 
 class Layout:
@@ -22,6 +23,7 @@ class Layout:
         for name, shape in shapes.items():
             self._fields.append((name, slice(size, size + math.prod(shape)), shape, name in floats))
             size += math.prod(shape)
+            size += -size % _ALIGNMENT
         self.shape = jax.ShapeDtypeStruct((size,), np.int32)
 
     def new(self) -> tuple[np.ndarray, SimpleNamespace]:

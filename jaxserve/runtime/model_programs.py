@@ -78,17 +78,17 @@ def forward(
     attend = jax.tree_util.Partial(
         partial(_attend, geometry.attention(size)), batch.slots, batch.table, batch.work
     )
-    x, caches = model.trunk(x, batch.positions, caches, attend, _gated_kernel(geometry, size))
+    x, caches = model.trunk(x, batch.positions, caches, attend, _gated_kernel(geometry))
     return caches, history, hidden.at[:size].set(x), None
 
 
-def _gated_kernel(geometry: Geometry, tokens: int) -> GatedKernel | None:
+def _gated_kernel(geometry: Geometry) -> GatedKernel | None:
     if geometry.kernel != "hopper":
         return None
     from jaxserve.ops import gated  # imports Pallas, which is slow
 
     model = geometry.model
-    if not gated.pays(tokens, model.hidden_size, model.intermediate_size):
+    if not gated.supports(model.hidden_size, model.intermediate_size):
         return None
     return partial(gated.gated_product, multiprocessors=geometry.device.core_count)
 

@@ -116,7 +116,7 @@ class Programs:
         for key in sorted(steps, key=self.workspace, reverse=True):
             # Made on the host: making them on the device would compile a program for each shape.
             inputs = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.list[key].inputs)
-            jax.block_until_ready(self.run(*key, *inputs))
+            jax.block_until_ready((self.run(*key, *inputs), self.buffers))
 
     def trace(self, key: Key) -> jax.stages.Traced:
         program = self.list[key]
