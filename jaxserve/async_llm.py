@@ -14,6 +14,7 @@ from jaxserve.config import EngineConfig
 from jaxserve.engine import Engine
 from jaxserve.engine_thread import EngineThread, Mode, Submission
 from jaxserve.errors import EngineDeadError
+from jaxserve.lifecycle import Adapter, Weights
 from jaxserve.outputs import BeamSearchOutput, RequestOutput, Stats
 from jaxserve.sampling_params import BeamSearchParams, SamplingParams
 
@@ -72,6 +73,42 @@ class AsyncLLM:
 
     async def reset_prefix_cache(self) -> None:
         await self._call(Engine.reset_prefix_cache)
+
+    async def sleep(self, level: int = 1) -> None:
+        """As `LLM.sleep`. Requests under way end with finish_reason "abort"."""
+        await self._call(lambda engine: engine.lifecycle.sleep(level))
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        await self._call(lambda engine: engine.lifecycle.wake_up(tags))
+
+    async def is_sleeping(self) -> bool:
+        return await self._call(lambda engine: bool(engine.lifecycle.asleep))
+
+    async def load_weights(self, weights: Weights) -> int:
+        """As `LLM.load_weights`, between two steps. Requests under way go on with the new ones."""
+        return await self._call(lambda engine: engine.lifecycle.load_weights(weights))
+
+    async def merge_lora(self, adapter: Adapter, config: Any = None) -> int:
+        return await self._call(lambda engine: engine.lifecycle.merge_lora(adapter, config))
+
+    async def pause_generation(self, mode: str = "abort") -> None:
+        """Stops stepping. Requests under way are aborted or, with "keep", wait as new ones do."""
+        if mode not in ("abort", "keep"):
+            raise ValueError(f'mode must be "abort" or "keep", not {mode!r}')
+
+        def pause(engine: Engine) -> None:
+            if mode == "abort" and not self._thread.paused:
+                for request in engine.scheduler.requests():
+                    engine.abort(request)
+            self._thread.paused = True
+
+        await self._call(pause)
+
+    async def resume_generation(self) -> None:
+        await self._call(lambda _: setattr(self._thread, "paused", False))
+
+    async def is_paused(self) -> bool:
+        return await self._call(lambda _: self._thread.paused)
 
     async def stats(self) -> Stats:
         return await self._call(Engine.stats)

@@ -46,7 +46,7 @@ class EngineConfig:
     tokenizer: str | None = _option(None, "hub name or folder of the tokenizer, if not the model's")
     revision: str | None = _option(None, "branch, tag or commit of a hub model")
     dtype: str = _option("auto", "auto is bfloat16 on a GPU and float32 on a CPU")
-    load_format: str = _option("auto", "auto reads safetensors or orbax; dummy draws random weights")
+    load_format: str = _option("auto", "auto reads safetensors or orbax; dummy is random weights")
     max_model_len: int | None = _option(None, "longest sequence, prompt and output together")
     max_num_seqs: int = _option(256, "most sequences running at once")
     max_num_batched_tokens: int | None = _option(

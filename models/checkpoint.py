@@ -122,6 +122,9 @@ def read_tensors(file: Path) -> Iterator[tuple[str, np.ndarray]]:
     try:
         with safe_open(file, framework="numpy") as stored:
             for name in stored.keys():  # noqa: SIM118  (not a dict)
+                # NumPy has no name for these, so safetensors could not hand them over.
+                if (kind := stored.get_slice(name).get_dtype()).startswith(("F4", "F6_", "F8")):
+                    raise ValueError(f"tensor {name!r} is {kind}; quantization is not supported")
                 yield name, stored.get_tensor(name)
     except SafetensorError as error:
         raise ValueError(f"{file} is damaged ({error}); download or save it again") from None

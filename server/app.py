@@ -1,10 +1,9 @@
 """The routes."""
 
-from importlib.metadata import PackageNotFoundError, version
-
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
+from jaxserve import __version__
 from jaxserve.server import errors
 from jaxserve.server.guard import Guard
 from jaxserve.server.metrics import EngineMetrics
@@ -16,6 +15,7 @@ from jaxserve.server.protocol import (
     TokenizeBody,
 )
 from jaxserve.server.replies import Json, to_json
+from jaxserve.server.rl_routes import rl_routes
 from jaxserve.server.service import Service
 
 _JSON_PATHS = ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize")
@@ -25,7 +25,7 @@ def build_app(service: Service) -> FastAPI:
     # The interactive documentation is left out, since it loads scripts from another host.
     app = FastAPI(
         title="jaxserve",
-        version=_version(),
+        version=__version__,
         docs_url=None,
         redoc_url=None,
         responses={"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}},
@@ -71,8 +71,10 @@ def build_app(service: Service) -> FastAPI:
 
     @app.get("/version")
     async def server_version() -> Response:
-        return _json({"version": app.version})
+        return _json({"version": __version__})
 
+    if service.settings.rl_routes:
+        app.include_router(rl_routes(service.llm, service.settings))
     return app
 
 
@@ -82,10 +84,3 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 def _json(content: Json) -> Response:
     return Response(to_json(content), media_type="application/json")
-
-
-def _version() -> str:
-    try:
-        return version("jaxserve")
-    except PackageNotFoundError:  # run from a checkout
-        return "unknown"

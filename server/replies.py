@@ -48,22 +48,32 @@ class Reply:
         self._begun: set[int] = set()
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
 
-    def whole(self, outputs: list[tuple[int, Any]]) -> str:
-        choices = [choice for place, output in outputs for choice in self._choices(place, output)]
-        choices.sort(key=lambda choice: choice["index"])
-        return to_json({**self.head, "choices": choices, "usage": self._usage(), **self._extras()})
+    def whole(self, outputs: dict[int, Any]) -> Iterator[str]:
+        """The body's JSON, a choice at a time: with logprobs, all at once may not fit in memory."""
+        for output in outputs.values():
+            _check_succeeded(output)
+        yield f'{to_json(self.head)[:-1]},"choices":['
+        choices = (c for place in sorted(outputs) for c in self._choices(place, outputs[place]))
+        for count, choice in enumerate(choices):
+            yield f"{',' if count else ''}{to_json(choice)}"
+        yield f"],{to_json({'usage': self._usage(), **self._extras()})[1:]}"
 
-    def chunks(self, place: int, output: Any) -> str:
+    def chunks(self, place: int, output: Any) -> Iterator[str]:
         """Server-sent events, one for each choice that has news."""
-        events = ""
+        _check_succeeded(output)
         for choice in self._choices(place, output):
             rest = f',"usage":{to_json(self._usage())}' if self._running_usage else ""
             if self._final_usage and not rest:
                 rest = ',"usage":null'
             if extras := self._extras():
                 rest += f",{to_json(extras)[1:-1]}"
-            events += f"{self._opening}{to_json(choice)}]{rest}}}\n\n"
-        return events
+            yield f"{self._opening}{to_json(choice)}]{rest}}}\n\n"
+
+    def is_small(self, output: RequestOutput | BeamSearchOutput) -> bool:
+        """Whether its chunks take too little time to be worth a thread."""
+        if isinstance(output, BeamSearchOutput) or output.prompt_logprobs is not None:
+            return False
+        return sum(1 + len(sample.logprobs or ()) for sample in output.outputs) <= 32
 
     def last_chunks(self) -> str:
         usage = f'{self._opening}],"usage":{to_json(self._usage())}}}\n\n'
@@ -77,8 +87,6 @@ class Reply:
             self._prompt_tokens += len(output.prompt_token_ids)
             self._cached_tokens += output.num_cached_tokens
         for sample in output.outputs:
-            if sample.finish_reason == "error":
-                raise HTTPException(422, f"the request could not go on: {sample.stop_reason}")
             index = place * self.body.n + sample.index
             prompt = None if index in self._begun else self._prompts[place]
             self._begun.add(index)
@@ -88,6 +96,8 @@ class Reply:
                 "finish_reason": sample.finish_reason,
                 "stop_reason": sample.stop_reason,
             }
+            if sample.finish_reason:
+                choice["weight_version"] = output.weight_version
             if self.body.return_token_ids:
                 choice["token_ids"] = sample.token_ids
             self._fill(choice, sample, prompt)
@@ -227,12 +237,18 @@ class ChatReply(Reply):
         return {"token": self._token(token), "logprob": _finite(logprob), "bytes": data}
 
 
+def _check_succeeded(output: RequestOutput | BeamSearchOutput) -> None:
+    for sample in output.sequences if isinstance(output, BeamSearchOutput) else output.outputs:
+        if sample.finish_reason == "error":
+            raise HTTPException(422, f"the request could not go on: {sample.stop_reason}")
+
+
 def _finite(logprob: float) -> float:
     return logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
 
 
 def _as_samples(output: BeamSearchOutput) -> RequestOutput:
-    prompt = output.prompt_token_ids
+    prompt, cached = output.prompt_token_ids, output.num_cached_tokens
     samples = [
         CompletionOutput(
             index,
@@ -245,4 +261,4 @@ def _as_samples(output: BeamSearchOutput) -> RequestOutput:
         )
         for index, beam in enumerate(output.sequences)
     ]
-    return RequestOutput("", None, prompt, None, samples, True, output.num_cached_tokens)
+    return RequestOutput("", None, prompt, None, samples, True, cached, output.weight_version)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 
 MAX_JSON_DEPTH = 64
 MAX_PROMPTS = 2048  # in one request
 MAX_IMAGES = 32  # in one request
+MAX_REQUEST_PIXELS = 128_000_000  # of all its images, before they are resized
 MAX_IMAGE_BYTES = 20 * 2**20
 
 
@@ -23,5 +25,7 @@ class Settings:
     step_timeout: float = 300.0
     drain_timeout: float = 30.0
     allowed_media_domains: tuple[str, ...] = ()
-    max_request_pixels: int = 64_000_000
     media_timeout: float = 10.0
+    rl_routes: bool = False
+    weights_folder: Path | None = None  # absolute, with no links in it
+    max_weights_bytes: int = 4 * 2**30

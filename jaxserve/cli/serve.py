@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+from pathlib import Path
 
 from jaxserve.cli import options
 from jaxserve.server.settings import Settings
@@ -11,11 +12,11 @@ from jaxserve.server.settings import Settings
 _LIMITS = {
     "max_body_bytes": "longest body of a request",
     "max_queued_sequences": "most choices being answered at once; more get 429",
-    "max_request_pixels": "most pixels in all the images of a request, before resizing",
     "client_timeout": "seconds that a client may take to send a body, or go without reading",
     "step_timeout": "seconds after which a step counts as stuck, and the server exits",
     "drain_timeout": "seconds that running requests get after SIGTERM",
     "media_timeout": "seconds to fetch one image",
+    "max_weights_bytes": "longest body of a request to /load_weights",
 }
 
 
@@ -41,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="where images may be fetched from (default: nowhere, only data URLs)",
     )
     add("--enable-log-requests", action="store_true", help="log prompts and their options")
+    add("--enable-rl-routes", action="store_true", help="let clients sleep it and load weights")
+    add("--weights-folder", type=Path, help="where /load_weights may read from (default: nowhere)")
     for name, text in _LIMITS.items():
         default = getattr(Settings, name)
         flag, text = f"--{name.replace('_', '-')}", f"{text} (default: {default})"
@@ -59,6 +62,8 @@ def run(args: argparse.Namespace) -> None:
     api_key = os.environ.get("JAXSERVE_API_KEY") if args.api_key is None else args.api_key
     if api_key == "":
         raise ValueError("the API key is empty; give one, or leave it out to serve without a key")
+    if args.weights_folder and not (args.enable_rl_routes and args.weights_folder.is_dir()):
+        raise ValueError("--weights-folder must be a folder, and needs --enable-rl-routes")
     settings = Settings(
         model_names=tuple(args.served_model_name or [args.model]),
         api_key=api_key,
@@ -66,6 +71,8 @@ def run(args: argparse.Namespace) -> None:
         checkpoint_defaults=args.generation_config == "auto",
         log_requests=args.enable_log_requests,
         allowed_media_domains=tuple(args.allowed_media_domains),
+        rl_routes=args.enable_rl_routes,
+        weights_folder=args.weights_folder and args.weights_folder.resolve(),
         **{name: getattr(args, name) for name in _LIMITS},
     )
     serve(args.host, args.port, settings, {"model": args.model, **options.engine_options(args)})

@@ -34,6 +34,21 @@ def assert_serves(llm, folder):
     return output
 
 
+def make_adapter(folder, **settings):
+    """A PEFT model whose adapter is not the identity, as a fresh one would be."""
+    import peft
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(**dict(r=4, lora_alpha=8, target_modules="all-linear") | settings)
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(folder), config)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
 @pytest.fixture(scope="package")
 def old(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("old"), "qwen2", seed=1)
