@@ -26,7 +26,7 @@ _RANGES = {
     "seed": (-(2**63), 2**64 - 1),
     "max_logprobs": (0, 1024),
     "max_image_pixels": (1, 2**31),
-    "tensor_parallel_size": (1, 1),
+    "tensor_parallel_size": (1, 1024),
 }
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
@@ -94,6 +94,11 @@ class EngineConfig:
                 object.__setattr__(self, field.name, _checked(field.name, str(field.type), value))
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
             raise ValueError("give kv_cache_memory_bytes or num_gpu_blocks_override, not both")
+        if isinstance(self.devices, tuple) and len(self.devices) != self.tensor_parallel_size:
+            raise ValueError(
+                f"devices={list(self.devices)} must name as many GPUs as "
+                f"tensor_parallel_size={self.tensor_parallel_size}"
+            )
 
 
 def _checked(name: str, kind: str, value: Any) -> Any:

@@ -52,9 +52,10 @@ class Engine:
         self.dead = False
         self.lifecycle = Lifecycle(self)
         log.info(
-            "%s is ready on %s after %.1f s: %s, %s attention, %d tokens of KV pages",
+            "%s is ready on %s%s after %.1f s: %s, %s attention, %d tokens of KV pages",
             config.model,
             f"the GPU ({geometry.device.device_kind})" if geometry.on_gpu else "the CPU",
+            f" x {geometry.mesh.size}" if geometry.mesh.size > 1 else "",
             time.perf_counter() - started,
             geometry.dtype,
             geometry.kernel,

@@ -20,7 +20,7 @@ from jaxserve.models.checkpoint import Checkpoint, read_tensors
 from jaxserve.models.layout import Part
 from jaxserve.runtime import tensors
 from jaxserve.runtime.devices import KEPT_BY_JAX
-from jaxserve.runtime.memory import GIB, RESERVE
+from jaxserve.runtime.memory import GIB
 from jaxserve.runtime.residence import Residence
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ class Lifecycle:
     def _check_room(self, waking: set[str]) -> None:
         plan = self.runner.planner.plan
         weights = plan.claims["weights"]
-        sizes = {"weights": weights, "kv_cache": plan.total - weights - RESERVE}
+        sizes = {"weights": weights, "kv_cache": plan.allocated - weights}
         needed = sum(sizes[tag] for tag in waking)
         if self.runner.card and (free := self.runner.card.available()) < needed:
             raise EngineError(

@@ -5,6 +5,7 @@ decides which token sees which, and what a cache is.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from flax import nnx
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.layers import GatedKernel, GatedMLP, Linear, RMSNorm, project
 from jaxserve.models.layout import fused, stored
+from jaxserve.models.sharding import join_shards, shard_start, stored_kv_heads, sum_shards
 from jaxserve.models.vision import VisionTower
 from jaxserve.ops.rope import Rotation, rotate, rotation_at
 
@@ -25,19 +27,22 @@ Attend = Callable[[jax.Array, jax.Array, jax.Array, Cache], tuple[jax.Array, Cac
 
 
 class Attention(nnx.Module):
-    def __init__(self, layer: str, config: ModelConfig) -> None:
+    def __init__(self, layer: str, config: ModelConfig, shards: int) -> None:
         name, width, head_dim = f"{layer}.self_attn", config.hidden_size, config.head_dim
         queries, keys = config.num_heads * head_dim, config.num_kv_heads * head_dim
         rows = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         weights = {f"{part}.weight": (count, width) for part, count in rows.items()}
         biases = {f"{part}.bias": (count,) for part, count in rows.items()}
         # Each KV head lies beside its own queries, so that a device can take whole heads.
-        grouped = (config.num_kv_heads, (config.group_size + 2) * head_dim)
+        kv_heads = stored_kv_heads(config, shards)
+        grouped = (kv_heads, (config.num_heads // kv_heads + 2) * head_dim)
+        copies = kv_heads // config.num_kv_heads
+        by_head = partial(fused, axis=1, shard_axis=0, repeats=(1, copies, copies))
 
         self.head_dim = head_dim
         self.norm = RMSNorm(f"{layer}.input_layernorm", width, config.norm_eps)
-        self.qkv = fused(weights, (*grouped, width), axis=1, shard_axis=0)
-        self.qkv_bias = fused(biases, grouped, axis=1, shard_axis=0) if config.qkv_bias else None
+        self.qkv = by_head(weights, (*grouped, width))
+        self.qkv_bias = by_head(biases, grouped) if config.qkv_bias else None
         self.q_norm, self.k_norm = (
             RMSNorm(f"{name}.{norm}", head_dim, config.norm_eps) if config.qk_norm else None
             for norm in ("q_norm", "k_norm")
@@ -69,30 +74,37 @@ class FeedForward(nnx.Module):
 
 
 class Layer(nnx.Module):
-    def __init__(self, name: str, config: ModelConfig) -> None:
-        self.attention = Attention(name, config)
+    def __init__(self, name: str, config: ModelConfig, shards: int) -> None:
+        self.attention = Attention(name, config, shards)
         self.feed_forward = FeedForward(name, config)
 
 
 class Decoder(nnx.Module):
     """Use as `logits(finish(trunk(embed(tokens), ...)[0]))`. `weights.build` makes one."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, shards: int = 1) -> None:
         is_smolvlm = config.vision is not None and config.vision.family == "idefics3"
         name = "model.text_model" if is_smolvlm else "model"
         table = (config.vocab_size, config.hidden_size)
+        vocab_axis = None if config.vocab_size % shards else 0
         self.config = config
-        self.embedding = stored(f"{name}.embed_tokens.weight", table, shard_axis=0)
+        self.embedding = stored(f"{name}.embed_tokens.weight", table, vocab_axis)
         self.layers = nnx.List(
-            [Layer(f"{name}.layers.{i}", config) for i in range(config.num_layers)]
+            [Layer(f"{name}.layers.{i}", config, shards) for i in range(config.num_layers)]
         )
         self.norm = RMSNorm(f"{name}.norm", config.hidden_size, config.norm_eps)
-        self.head = None if config.tied_embeddings else stored("lm_head.weight", table, 0)
+        self.head = None if config.tied_embeddings else stored("lm_head.weight", table, vocab_axis)
         self.vision = VisionTower(config.vision, config.hidden_size) if config.vision else None
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         """[tokens] to [tokens, hidden]."""
-        return jnp.take(self.embedding.get_value(), tokens, axis=0, mode="clip")
+        table = self.embedding.get_value()
+        if len(table) == self.config.vocab_size:
+            return jnp.take(table, tokens, axis=0, mode="clip")
+        # One device has each token's row, and the others add zeros.
+        rows = tokens - shard_start(len(table))
+        own = table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return sum_shards(own)
 
     def rotation(self, positions: jax.Array) -> Rotation:
         """For positions [position_axes, tokens]."""
@@ -126,4 +138,5 @@ class Decoder(nnx.Module):
     def logits(self, hidden: jax.Array) -> jax.Array:
         """[rows, hidden] to float32 [rows, vocab]."""
         head = self.embedding if self.head is None else self.head
-        return project(hidden, head.get_value(), dtype=jnp.float32)
+        logits = project(hidden, head.get_value(), dtype=jnp.float32)
+        return logits if logits.shape[1] == self.config.vocab_size else join_shards(logits, axis=1)

@@ -8,6 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxserve.models.layout import fused, stored
+from jaxserve.models.sharding import sum_shards
 
 # (x [rows, width], gate and up [2, inner, width]) to silu(x @ gate.T) * (x @ up.T)
 GatedKernel = Callable[[jax.Array, jax.Array], jax.Array]
@@ -40,9 +41,13 @@ class Linear(nnx.Module):
         self.weight = stored(f"{name}.weight", (outputs, inputs), shard_axis)
         bias_axis = 0 if shard_axis == 0 else None
         self.bias = stored(f"{name}.bias", (outputs,), bias_axis) if bias else None
+        self.splits_inputs = shard_axis == 1
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return project(x, self.weight.get_value(), self.bias)
+        if not self.splits_inputs:
+            return project(x, self.weight.get_value(), self.bias)
+        y = sum_shards(project(x, self.weight.get_value()))
+        return y if self.bias is None else y + self.bias.get_value()
 
 
 class RMSNorm(nnx.Module):

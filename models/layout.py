@@ -5,7 +5,7 @@ and exporting all follow from them, so no code elsewhere knows a tensor's name.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,16 +16,24 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Part:
-    """A checkpoint's tensor and its place: `weight[part.index] = tensor.reshape(part.block)`."""
+    """A checkpoint's tensor and its place: `weight[part.index] = part.to_block(tensor)`."""
 
     name: str
     shape: Shape  # in the checkpoint
     block: Shape  # in the weight
     start: Shape  # the block's first corner
+    repeats: int = 1  # copies of each entry along the block's first axis
 
     @property
     def index(self) -> tuple[slice, ...]:
         return tuple(slice(at, at + size) for at, size in zip(self.start, self.block, strict=True))
+
+    def to_block(self, tensor: Any) -> Any:
+        once = tensor.reshape(-1, *self.block[1:])
+        return once.repeat(self.repeats, axis=0) if self.repeats > 1 else once
+
+    def cut_from(self, weight: Any) -> Any:
+        return weight[self.index][:: self.repeats].reshape(self.shape)
 
 
 @dataclass(frozen=True)
@@ -41,15 +49,20 @@ def stored(name: str, shape: Shape, shard_axis: int | None = None) -> nnx.Param[
 
 
 def fused(
-    tensors: Mapping[str, Shape], shape: Shape, axis: int, shard_axis: int | None = None
+    tensors: Mapping[str, Shape],
+    shape: Shape,
+    axis: int,
+    shard_axis: int | None = None,
+    repeats: Sequence[int] | None = None,  # for each tensor
 ) -> nnx.Param[Any]:
     """A weight made of several tensors, each reshaped to fit and laid end to end along `axis`."""
     before, after = shape[:axis], shape[axis + 1 :]
     parts, offset = [], 0
-    for name, stored_shape in tensors.items():
-        length = math.prod(stored_shape) // math.prod(before + after)
+    for index, (name, stored_shape) in enumerate(tensors.items()):
+        copies = repeats[index] if repeats else 1
+        length = copies * math.prod(stored_shape) // math.prod(before + after)
         start = (0,) * len(before) + (offset,) + (0,) * len(after)
-        parts.append(Part(name, stored_shape, (*before, length, *after), start))
+        parts.append(Part(name, stored_shape, (*before, length, *after), start, copies))
         offset += length
     assert offset == shape[axis], f"{list(tensors)} do not fill {shape}"
     return nnx.Param(Weight(shape, tuple(parts), shard_axis))

@@ -12,29 +12,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Sharding
+from jax.sharding import Mesh, Sharding
 from jax.typing import DTypeLike
 
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layout import Part, Shape, Weight
+from jaxserve.models.sharding import place, split
 
 # transformers 5 holds Qwen-VL's modules under other names than the published checkpoints have.
 _RENAMED = {"model.language_model.": "model.", "model.visual.": "visual."}
 _HEAD = "lm_head.weight"
 
-Placement = Sharding | Sequence[Sharding] | None  # for all leaves, or for each
-
 
 class Blueprint:
     """A model without its numbers."""
 
-    def __init__(self, config: ModelConfig, dtype: DTypeLike) -> None:
+    def __init__(self, config: ModelConfig, dtype: DTypeLike, mesh: Mesh | None) -> None:
         self.config = config
         self.dtype = jnp.dtype(dtype)
-        model = Decoder(config)
+        model = Decoder(config, mesh.size if mesh else 1)
         self.weights: list[Weight] = jax.tree.leaves(model)
-        self.shapes = [jax.ShapeDtypeStruct(weight.shape, self.dtype) for weight in self.weights]
+        self.shapes = [
+            jax.ShapeDtypeStruct(
+                weight.shape, self.dtype, sharding=split(mesh, weight.shard_axis) if mesh else None
+            )
+            for weight in self.weights
+        ]
         # Each tensor's published name, with the leaf that it goes into and its place there.
         self.parts: dict[str, tuple[int, Part]] = {
             part.name: (leaf, part)
@@ -72,16 +76,13 @@ class Blueprint:
         return leaf, part
 
 
-def build(config: ModelConfig, dtype: DTypeLike) -> Blueprint:
-    """Describe a model's weights. Nothing is allocated."""
-    return Blueprint(config, dtype)
+def build(config: ModelConfig, dtype: DTypeLike, mesh: Mesh | None = None) -> Blueprint:
+    """Describe a model's weights, as divided over `mesh`. Nothing is allocated."""
+    return Blueprint(config, dtype, mesh)
 
 
-def load(
-    blueprint: Blueprint, tensors: Iterable[tuple[str, np.ndarray]], sharding: Placement = None
-) -> list[jax.Array]:
+def load(blueprint: Blueprint, tensors: Iterable[tuple[str, np.ndarray]]) -> list[jax.Array]:
     """Fill every weight exactly once. A weight leaves the host as soon as its parts are in."""
-    shardings = _for_each_leaf(blueprint, sharding)
     missing = dict.fromkeys(blueprint.parts)
     unfinished: dict[int, np.ndarray] = {}
     leaves: dict[int, jax.Array] = {}
@@ -91,20 +92,20 @@ def load(
         weight = blueprint.weights[leaf]
         if leaf not in unfinished:
             unfinished[leaf] = np.empty(weight.shape, blueprint.dtype)
-        unfinished[leaf][part.index] = tensor.reshape(part.block)
+        unfinished[leaf][part.index] = part.to_block(tensor)
         del missing[part.name]
         if not any(other.name in missing for other in weight.parts):
-            leaves[leaf] = jax.device_put(unfinished.pop(leaf), shardings[leaf])
+            leaves[leaf] = place(unfinished.pop(leaf), blueprint.shapes[leaf].sharding)
 
     for name, tensor in tensors:
-        if (place := blueprint.locate(name, tensor.shape)) is None:
+        if (found := blueprint.locate(name, tensor.shape)) is None:
             continue
         if not jnp.issubdtype(tensor.dtype, jnp.floating) or tensor.dtype.itemsize < 2:
             raise ValueError(f"tensor {name!r} is {tensor.dtype}; quantization is not supported")
         if blueprint.is_tied_head(name):
             spare_head = tensor
-        elif place[1].name in missing:
-            fill(*place, tensor)
+        elif found[1].name in missing:
+            fill(*found, tensor)
         else:
             raise ValueError(f"tensor {name!r} is in the checkpoint twice")
 
@@ -112,7 +113,10 @@ def load(
         leaf, part = blueprint.parts[blueprint.embedding_name]
         if part.name in missing:
             fill(leaf, part, spare_head)
-        elif not np.array_equal(leaves[leaf], spare_head.astype(blueprint.dtype)):
+        elif not all(
+            np.array_equal(shard.data, spare_head[shard.index].astype(blueprint.dtype))
+            for shard in leaves[leaf].addressable_shards
+        ):
             raise ValueError(
                 f"tensor {_HEAD!r} differs from {part.name!r} although tie_word_embeddings is "
                 "true; if it was trained apart, set that to false in config.json"
@@ -126,13 +130,12 @@ def load(
 def export(blueprint: Blueprint, leaves: Sequence[jax.Array]) -> Iterator[tuple[str, jax.Array]]:
     """The inverse of `load`: each tensor under its published name, one at a time."""
     for name, (leaf, part) in blueprint.parts.items():
-        yield name, leaves[leaf][part.index].reshape(part.shape)
+        yield name, part.cut_from(leaves[leaf])
 
 
-def dummy(blueprint: Blueprint, sharding: Placement = None) -> list[jax.Array]:
+def dummy(blueprint: Blueprint) -> list[jax.Array]:
     """Weights drawn uniformly from ±0.001 on the device, as vLLM's `load_format="dummy"` has."""
-    shapes = [weight.shape for weight in blueprint.weights]
-    kinds = list(zip(shapes, _for_each_leaf(blueprint, sharding), strict=True))
+    kinds = [(leaf.shape, leaf.sharding) for leaf in blueprint.shapes]
 
     def compile_for(kind: tuple[Shape, Sharding | None]) -> jax.stages.Compiled:
         noise = functools.partial(_noise, kind[0], blueprint.dtype)
@@ -150,7 +153,3 @@ def _noise(shape: Shape, dtype: DTypeLike, seed: jax.Array) -> jax.Array:
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
         bits = (bits ^ (bits >> 16)) * np.uint32(multiplier)
     return (bits.astype(jnp.float32) * (0.002 / 2**32) - 0.001).astype(dtype).reshape(shape)
-
-
-def _for_each_leaf(blueprint: Blueprint, sharding: Placement) -> Sequence[Sharding | None]:
-    return sharding if isinstance(sharding, Sequence) else [sharding] * len(blueprint.weights)

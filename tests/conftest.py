@@ -23,6 +23,12 @@ def has_gpu():
     return "GPU" in cards and importlib.util.find_spec("jax_plugins") is not None
 
 
+def pytest_configure():
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 4)  # for tensor parallelism
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not has_gpu():
@@ -32,9 +38,9 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     # Whoever starts JAX picks its allocator. Left to a kernel test, JAX takes most of the card.
     if has_gpu():
-        from jaxserve.runtime.devices import choose_device
+        from jaxserve.runtime.devices import local_devices
 
-        choose_device(None)
+        local_devices(None)
 
 
 @pytest.fixture(scope="session")

@@ -21,10 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from jaxserve.models import orbax_format, weights
     from jaxserve.models.checkpoint import Checkpoint
-    from jaxserve.runtime.devices import choose_device
+    from jaxserve.runtime.devices import local_devices
     from jaxserve.runtime.tensors import check
 
-    choose_device("cpu")  # orbax starts JAX, which would otherwise take the GPUs
+    local_devices("cpu")  # orbax starts JAX, which would otherwise take the GPUs
     checkpoint, folder = Checkpoint.open(args.model, args.revision), args.folder.expanduser()
     files = checkpoint.settings(args.tokenizer)
     orbax_format.check_target(folder, files["config.json"])

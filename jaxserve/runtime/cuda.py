@@ -5,13 +5,37 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 
 _POINTER_ATTRIBUTE_MEMPOOL_HANDLE = 17
 _MEMPOOL_ATTR_RELEASE_THRESHOLD = 4
+
+
+class Cards:
+    """The GPUs that this process drives, as one: the least that any of them has."""
+
+    def __init__(self, devices: Sequence[jax.Device]) -> None:
+        self._cards = [Card(device) for device in devices]
+        self.can_release = all(card.can_release for card in self._cards)
+        self.is_hoarded = any(card.is_hoarded for card in self._cards)
+
+    def memory(self) -> tuple[int, int]:
+        free, total = zip(*(card.memory() for card in self._cards), strict=True)
+        return min(free), min(total)
+
+    def available(self) -> int:
+        return min(card.available() for card in self._cards)
+
+    def retain(self, size: int) -> None:
+        for card in self._cards:
+            card.retain(size)
+
+    def release(self) -> None:
+        for card in self._cards:
+            card.release()
 
 
 class Card:

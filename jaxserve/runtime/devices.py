@@ -1,4 +1,4 @@
-"""Starts JAX as a guest in someone else's process, and finds the device to run on."""
+"""Starts JAX as a guest in someone else's process, and finds the devices to run on."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ import threading
 from collections.abc import Iterator, Sequence
 
 import jax
+import numpy as np
+from jax.sharding import Mesh
 
 from jaxserve.errors import EngineError
+from jaxserve.models.sharding import AXIS
 
 # JAX's default is to take three quarters of the card and keep it. The memory plan sets our share.
 _ALLOCATOR = {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -22,17 +25,31 @@ KEPT_BY_JAX = (
 _started_in: int | None = None  # the process in which JAX's threads run
 
 
-def choose_device(devices: str | Sequence[int] | None) -> jax.Device:
-    """With no preference, the first GPU if there is one and otherwise the CPU."""
+def choose_mesh(devices: str | Sequence[int] | None, size: int = 1) -> Mesh:
+    """With no preference, the first `size` GPUs if there are any, and otherwise the CPU."""
+    if devices == "cpu" and size > 1 and jax.config.values["jax_num_cpu_devices"] < 0:
+        with contextlib.suppress(RuntimeError):  # JAX has been started already
+            jax.config.update("jax_num_cpu_devices", size)
+    found = local_devices(devices)
+    if len(found) < size:
+        raise ValueError(
+            f"tensor_parallel_size={size} needs as many devices, but JAX was started on {found}; "
+            f"lower it, or simulate devices on the CPU by setting JAX_NUM_CPU_DEVICES={size}"
+        )
+    return Mesh(np.array(found[:size]), (AXIS,))
+
+
+def local_devices(devices: str | Sequence[int] | None) -> list[jax.Device]:
+    """Starts JAX, if nobody has yet."""
     global _started_in
     refuse_forked_child()
     _started_in = os.getpid()
     try:
         with _start_up_settings(devices):
             if devices is None:
-                return jax.local_devices()[0]
+                return jax.local_devices()
             if devices == "cpu":
-                return jax.local_devices(backend="cpu")[0]
+                return jax.local_devices(backend="cpu")
             gpus = {gpu.local_hardware_id: gpu for gpu in jax.local_devices(backend="cuda")}
     except RuntimeError as error:
         if devices in (None, "cpu"):
@@ -41,12 +58,12 @@ def choose_device(devices: str | Sequence[int] | None) -> jax.Device:
             f"devices={devices!r} asks for a GPU, but JAX found none; check the number, the "
             f"driver, and that jaxserve[cuda] is installed ({error})"
         ) from error
-    numbers = [min(gpus)] if isinstance(devices, str) else devices
-    if len(numbers) != 1 or numbers[0] not in gpus:
+    numbers = sorted(gpus) if isinstance(devices, str) else devices
+    if not gpus.keys() >= set(numbers):
         raise ValueError(
-            f"devices={devices!r} must name one of the GPUs that JAX was started on: {sorted(gpus)}"
+            f"devices={devices!r} must be among the GPUs that JAX was started on: {sorted(gpus)}"
         )
-    return gpus[numbers[0]]
+    return [gpus[number] for number in numbers]
 
 
 @contextlib.contextmanager

@@ -11,11 +11,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jaxserve.config import EngineConfig
 from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.image_config import ImageConfig
+from jaxserve.models.sharding import stored_kv_heads
 from jaxserve.ops import kv
 from jaxserve.ops.attention import Attention, choose_kernel
 from jaxserve.ops.logits import BLOCK
@@ -30,7 +32,7 @@ _CPU_TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
 @dataclass(frozen=True)
 class Geometry:
     model: ModelConfig
-    device: jax.Device
+    mesh: Mesh
     dtype: Any
     kernel: str
     page_size: int
@@ -43,22 +45,22 @@ class Geometry:
     pages: int = 0  # the memory plan sets this
 
     @classmethod
-    def resolve(cls, config: EngineConfig, checkpoint: Checkpoint, device: jax.Device) -> Geometry:
-        model, on_gpu = checkpoint.config, device.platform == "gpu"
+    def resolve(cls, config: EngineConfig, checkpoint: Checkpoint, mesh: Mesh) -> Geometry:
+        model, device = checkpoint.config, mesh.local_devices[0]
+        on_gpu = device.platform == "gpu"
         default_dtype = "bfloat16" if on_gpu else "float32"
         dtype = jnp.dtype(default_dtype if config.dtype == "auto" else config.dtype)
         max_model_len = config.max_model_len or model.max_length
         model.check_length(max_model_len)
-        kernel = choose_kernel(
-            config.attention_kernel, device, dtype, model.head_dim, model.group_size
-        )
+        group = model.num_heads // stored_kv_heads(model, mesh.size)
+        kernel = choose_kernel(config.attention_kernel, device, dtype, model.head_dim, group)
         images = None
         if model.vision:
             options, limits = config.mm_processor_kwargs, config.limit_mm_per_prompt or {}
             images = ImageConfig.read(checkpoint.folder, model.vision, options, limits)
         return cls(
             model,
-            device,
+            mesh,
             dtype,
             kernel,
             page_size=config.block_size,
@@ -70,13 +72,24 @@ class Geometry:
             images=images,
         )
 
+    @cached_property
+    def device(self) -> jax.Device:
+        """The first in this process. The others are taken to be of its kind."""
+        return self.mesh.local_devices[0]
+
     @property
     def on_gpu(self) -> bool:
         return self.device.platform == "gpu"
 
-    @property
-    def sharding(self) -> jax.sharding.Sharding:
-        return jax.sharding.SingleDeviceSharding(self.device)
+    @cached_property
+    def kv_heads(self) -> int:
+        """On each device."""
+        return stored_kv_heads(self.model, self.mesh.size) // self.mesh.size
+
+    @cached_property
+    def group_size(self) -> int:
+        """Query heads for each of `kv_heads`."""
+        return self.model.num_heads // (self.kv_heads * self.mesh.size)
 
     @property
     def table_width(self) -> int:
@@ -89,14 +102,14 @@ class Geometry:
 
     @property
     def page_bytes(self) -> int:
-        """One page's keys and values in all layers, and its token ids."""
+        """One page's keys and values in all layers, and its token ids, on each device."""
         layer = math.prod(self.kv_shape[1:]) * self.dtype.itemsize
         return self.model.num_layers * layer + 4 * self.page_size
 
     @property
     def kv_shape(self) -> tuple[int, ...]:
-        model = self.model
-        return kv.pages_shape(self.pages, model.num_kv_heads, self.page_size, model.head_dim)
+        """One layer's pages on one device."""
+        return kv.pages_shape(self.pages, self.kv_heads, self.page_size, self.model.head_dim)
 
     @cached_property
     def token_buckets(self) -> tuple[int, ...]:
@@ -138,8 +151,8 @@ class Geometry:
         model, rows = self.model, min(tokens, self.max_sequences)
         return Attention(
             self.kernel,
-            model.num_kv_heads,
-            model.group_size,
+            self.kv_heads,
+            self.group_size,
             model.head_dim,
             self.page_size,
             tokens,

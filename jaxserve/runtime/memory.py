@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from jaxserve.config import EngineConfig
-from jaxserve.runtime.cuda import Card
+from jaxserve.runtime.cuda import Cards
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.programs import Programs
 from jaxserve.runtime.vision import estimate_tower_workspace
@@ -21,6 +21,7 @@ GIB = 2**30
 # What the driver counts as ours beyond JAX's arrays: the CUDA context, libraries, loaded kernels,
 # recorded graphs, and the gaps in the allocator's pool.
 RESERVE = 2 * GIB
+NCCL_RESERVE = GIB  # for its buffers, when there are several GPUs
 CPU_PAGE_BYTES = GIB
 
 log = logging.getLogger("jaxserve")
@@ -28,7 +29,7 @@ log = logging.getLogger("jaxserve")
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Bytes by what claims them. No request can add a claim or enlarge one."""
+    """Bytes on each device, by what claims them. No request can add a claim or enlarge one."""
 
     claims: dict[str, int]
     pages: int
@@ -38,6 +39,11 @@ class MemoryPlan:
     @property
     def total(self) -> int:
         return sum(self.claims.values())
+
+    @property
+    def allocated(self) -> int:
+        """What JAX itself may hold."""
+        return sum(size for name, size in self.claims.items() if not name.startswith("reserve"))
 
     def __str__(self) -> str:
         rows = {**self.claims, "total": self.total}
@@ -59,7 +65,7 @@ class Planner:
         config: EngineConfig,
         geometry: Geometry,
         build: Callable[[Geometry], Programs],
-        card: Card | None,
+        card: Cards | None,
     ) -> None:
         self._config, self._build, self._wanted = config, build, geometry
         self._ceiling = self._available = None
@@ -126,6 +132,8 @@ class Planner:
             claims["step buffers"] -= tiles
         if self._ceiling is not None:
             claims["reserve for CUDA"] = RESERVE
+            if geometry.mesh.size > 1:
+                claims["reserve for NCCL"] = NCCL_RESERVE
         return MemoryPlan(claims, geometry.pages, geometry.page_size, self._ceiling)
 
     def _problem(self) -> str | None:
@@ -155,7 +163,8 @@ class Planner:
 
 def _estimate_workspace(geometry: Geometry) -> int:
     model, logits_row = geometry.model, 4 * geometry.padded_vocab
-    activations = (3 * model.intermediate_size + 8 * model.hidden_size) * geometry.dtype.itemsize
+    inner = model.intermediate_size // geometry.mesh.size
+    activations = (3 * inner + 8 * model.hidden_size) * geometry.dtype.itemsize
     return max(
         geometry.max_tokens * activations,
         geometry.score_buckets[-1] * activations + 2 * geometry.score_chunk * logits_row,
@@ -173,4 +182,8 @@ def _addressable(geometry: Geometry) -> int:
 
 
 def _bytes(shapes: Any) -> int:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
+    """On each device."""
+    return sum(
+        math.prod(x.sharding.shard_shape(x.shape) if x.sharding else x.shape) * x.dtype.itemsize
+        for x in jax.tree.leaves(shapes)
+    )

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jaxserve.models.layers import GatedKernel
+from jaxserve.models.sharding import split
 from jaxserve.models.weights import Blueprint
 from jaxserve.ops import kv
 from jaxserve.ops.attention import Attention
@@ -24,10 +25,13 @@ Weights = list[Array]
 
 
 def buffer_shapes(geometry: Geometry, blueprint: Blueprint) -> dict[str, Any]:
-    model = geometry.model
+    """Devices divide the weights and the KV heads. Each has the whole of the other buffers."""
+    model, mesh = geometry.model, geometry.mesh
+    pages, heads, *rest = geometry.kv_shape
+    layer = (pages, heads * mesh.size, *rest)
     return {
         "weights": blueprint.shapes,
-        "kv": [ShapeDtypeStruct(geometry.kv_shape, geometry.dtype)] * model.num_layers,
+        "kv": [ShapeDtypeStruct(layer, geometry.dtype, sharding=split(mesh, 1))] * model.num_layers,
         # Token ids are paged like keys, so the history behind the penalties follows every fork.
         "history": ShapeDtypeStruct((geometry.pages, geometry.page_size), jnp.int32),
         "hidden": ShapeDtypeStruct((geometry.max_tokens, model.hidden_size), geometry.dtype),
@@ -88,7 +92,7 @@ def _gated_kernel(geometry: Geometry) -> GatedKernel | None:
     from jaxserve.ops import gated  # imports Pallas, which is slow
 
     model = geometry.model
-    if not gated.supports(model.hidden_size, model.intermediate_size):
+    if not gated.supports(model.hidden_size, model.intermediate_size // geometry.mesh.size):
         return None
     return partial(gated.gated_product, multiprocessors=geometry.device.core_count)
 

@@ -12,7 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 
+from jaxserve.models.sharding import split
 from jaxserve.runtime.compile_cache import ExecutableCache
 
 # cuBLAS is as fast as XLA's own matrix kernels here, and compiles in a third of the time.
@@ -29,6 +31,7 @@ class Program:
     """`function(*reads, *updates, *inputs)` returns `(*updates, result)`.
 
     `reads` and `updates` name buffers. Those updated are donated: XLA writes them in place.
+    Every device of the mesh runs `function`, on its own slice of whatever is divided.
     """
 
     name: str
@@ -40,6 +43,7 @@ class Program:
     # Set for a program that rewrites a weight: its first input, which is donated. These are the
     # bytes that its other inputs may take on the device.
     staging: int | None = None
+    result_sharding: NamedSharding | None = None  # unless every device has the whole result
 
 
 class Programs:
@@ -52,11 +56,12 @@ class Programs:
         self,
         programs: Iterable[Program],
         shapes: dict[str, Any],
-        sharding: jax.sharding.Sharding,
+        mesh: Mesh,
         cache: ExecutableCache | None = None,
     ) -> None:
         self.list = {(program.name, program.size): program for program in programs}
-        self.shapes, self.sharding, self._cache = shapes, sharding, cache
+        self.shapes, self.mesh, self._cache = shapes, mesh, cache
+        self.sharding = split(mesh, None)  # of an array whose shape names none
         self.buffers: dict[str, Any] = {}
         self._compiled: dict[Key, jax.stages.Compiled] = {}
         self._compiling: dict[Key, Future[jax.stages.Compiled]] = {}
@@ -129,14 +134,22 @@ class Programs:
         def function(*arguments: Any) -> tuple[Any, ...]:
             return program.function(*arguments)
 
+        inputs = jax.tree.map(lambda x: x.sharding, arguments)
+        updated = inputs[len(program.reads) : len(shapes)]
+        outputs = (*updated, program.result_sharding or self.sharding)
+        in_specs, out_specs = jax.tree.map(lambda sharding: sharding.spec, (inputs, outputs))
         function.__name__ = f"{program.name}_{program.size}"  # as profiles will show it
+        on_each_device = jax.shard_map(
+            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
         donated = tuple(range(len(program.reads), len(shapes) + (program.staging is not None)))
-        return jax.jit(function, donate_argnums=donated).trace(*arguments)
+        return jax.jit(on_each_device, out_shardings=outputs, donate_argnums=donated).trace(
+            *arguments
+        )
 
     def _compile(self, key: Key) -> jax.stages.Compiled:
         def compile() -> jax.stages.Compiled:
-            devices: set[Any] = self.sharding.device_set
-            on_gpu = any(device.platform == "gpu" for device in devices)
+            on_gpu = self.mesh.local_devices[0].platform == "gpu"
             with _LOWERING:
                 lowered = self.trace(key).lower()
             return lowered.compile(GPU_COMPILER_OPTIONS if on_gpu else None)
@@ -145,4 +158,3 @@ class Programs:
 
     def _zeros(self, shape: jax.ShapeDtypeStruct) -> jax.Array:
         return jnp.zeros(shape.shape, shape.dtype, device=shape.sharding or self.sharding)
-

@@ -58,7 +58,7 @@ class Residence:
     def read(self, index: int, part: Part) -> np.ndarray:
         """A copy of one tensor. It is cut out on the host, where that compiles nothing."""
         leaf = tensors.to_host(self.leaves[index], self.blueprint.dtype)
-        return leaf[part.index].copy().reshape(part.shape)
+        return part.cut_from(leaf).copy()
 
     def write(self, index: int, part: Part, tensor: Any) -> None:
         """Copies one tensor into its leaf. The caller may change or free it on return."""
@@ -77,7 +77,7 @@ class Residence:
         self._parked.pop(index, None)
         if self.in_host_memory:
             values = np.array(leaf)
-            values[part.index] = tensor.reshape(part.block)
+            values[part.index] = part.to_block(tensor)
             leaf = jax.device_put(values, self._shardings[index])
         else:
             key = write_key(self.blueprint.shapes[index], part, tensor.dtype)

@@ -12,13 +12,14 @@ from jaxserve.config import EngineConfig
 from jaxserve.core.plan import NO_TOKEN_LEFT, NOT_FINITE, Plan, Result
 from jaxserve.models import weights
 from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.sharding import check_size
 from jaxserve.ops.sampling import EMPTY
 from jaxserve.runtime.batch import Batch
 from jaxserve.runtime.compile_cache import ExecutableCache, enable_jax_cache
-from jaxserve.runtime.cuda import Card
-from jaxserve.runtime.devices import KEPT_BY_JAX, choose_device
+from jaxserve.runtime.cuda import Cards
+from jaxserve.runtime.devices import KEPT_BY_JAX, choose_mesh
 from jaxserve.runtime.geometry import Geometry, bucket
-from jaxserve.runtime.memory import RESERVE, Planner
+from jaxserve.runtime.memory import Planner
 from jaxserve.runtime.model_programs import buffer_shapes, model_programs
 from jaxserve.runtime.programs import Programs
 from jaxserve.runtime.sampler import Drawn, Draws
@@ -61,9 +62,11 @@ class Runner:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         """Plans the memory, refusing what cannot fit. Nothing is loaded until `start`."""
         self.config, self.checkpoint = config, checkpoint
-        geometry = Geometry.resolve(config, checkpoint, choose_device(config.devices))
-        self.blueprint = weights.build(geometry.model, geometry.dtype)
-        self.card = Card(geometry.device) if geometry.on_gpu else None
+        check_size(checkpoint.config, config.tensor_parallel_size)
+        mesh = choose_mesh(config.devices, config.tensor_parallel_size)
+        geometry = Geometry.resolve(config, checkpoint, mesh)
+        self.blueprint = weights.build(geometry.model, geometry.dtype, mesh)
+        self.card = Cards(mesh.local_devices) if geometry.on_gpu else None
         if not geometry.on_gpu:
             enable_jax_cache()
         if config.enable_sleep_mode and self.card and self.card.is_hoarded:
@@ -96,13 +99,13 @@ class Runner:
 
     def _read_weights(self) -> list[jax.Array]:
         if self.config.load_format == "dummy":
-            return weights.dummy(self.blueprint, self.geometry.sharding)
-        return weights.load(self.blueprint, self.checkpoint.tensors(), self.geometry.sharding)
+            return weights.dummy(self.blueprint)
+        return weights.load(self.blueprint, self.checkpoint.tensors())
 
     def allocate(self) -> None:
         """Makes the pages and the other buffers of a step."""
         if self.card:
-            self.card.retain(self.planner.plan.total - RESERVE)
+            self.card.retain(self.planner.plan.allocated)
         with jax.default_device(self.geometry.device):  # zeros are first made there
             self.programs.allocate()
         self.tiles = TileCache(self.geometry, self.programs)
@@ -161,5 +164,5 @@ def _programs(blueprint: weights.Blueprint, geometry: Geometry) -> Programs:
     programs += vision_programs(geometry, blueprint)
     programs += weight_programs(blueprint)
     shapes = buffer_shapes(geometry, blueprint) | vision_buffers(geometry)
-    cache = ExecutableCache([geometry.device], geometry) if geometry.on_gpu else None
-    return Programs(programs, shapes, geometry.sharding, cache)
+    cache = ExecutableCache(list(geometry.mesh.devices), geometry) if geometry.on_gpu else None
+    return Programs(programs, shapes, geometry.mesh, cache)

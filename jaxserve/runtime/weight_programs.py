@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
-from jaxserve.models.layout import Part, Shape
+from jaxserve.models.layout import Part
+from jaxserve.models.sharding import shard_start
 from jaxserve.models.weights import Blueprint
 from jaxserve.runtime.programs import Key, Program
 
@@ -27,7 +28,8 @@ def blank_key(leaf: ShapeDtypeStruct) -> Key:
 
 def write_key(leaf: ShapeDtypeStruct, part: Part, dtype: DTypeLike) -> Key:
     tensor = ShapeDtypeStruct(part.shape, dtype)
-    return f"write_{tensor.dtype}_{_spelled(tensor)}_in_{_spelled(leaf)}", part.shape[0]
+    rows = part.repeats * part.shape[0]
+    return f"write_{tensor.dtype}_{_spelled(tensor)}_in_{_spelled(leaf)}", rows
 
 
 def weight_programs(blueprint: Blueprint) -> Iterator[Program]:
@@ -35,7 +37,9 @@ def weight_programs(blueprint: Blueprint) -> Iterator[Program]:
     for leaf, weight in zip(blueprint.shapes, blueprint.weights, strict=True):
         if (key := blank_key(leaf)) not in programs:
             value = ShapeDtypeStruct((), leaf.dtype)
-            programs[key] = Program(*key, partial(blank, leaf), (value,))
+            programs[key] = Program(
+                *key, partial(blank, leaf), (value,), result_sharding=leaf.sharding
+            )
         for part in weight.parts:
             for dtype in source_dtypes(blueprint):
                 if (key := write_key(leaf, part, dtype)) not in programs:
@@ -43,19 +47,24 @@ def weight_programs(blueprint: Blueprint) -> Iterator[Program]:
                     inputs = leaf, ShapeDtypeStruct(part.shape, dtype), start
                     # A tensor from elsewhere is cast before it is brought to the device.
                     staging = math.prod(part.shape) * leaf.dtype.itemsize
-                    function = partial(write, part.block)
-                    programs[key] = Program(*key, function, inputs, staging=staging)
+                    function = partial(write, part, weight.shard_axis)
+                    programs[key] = Program(
+                        *key, function, inputs, staging=staging, result_sharding=leaf.sharding
+                    )
     yield from programs.values()
 
 
 def blank(leaf: ShapeDtypeStruct, value: Array) -> tuple[Array]:
     """Room for a weight that sleep has dropped."""
-    filled = jnp.full(leaf.shape, value)
-    return (jax.lax.with_sharding_constraint(filled, leaf.sharding) if leaf.sharding else filled,)
+    return (jnp.full(leaf.sharding.shard_shape(leaf.shape), value),)
 
 
-def write(block: Shape, leaf: Array, tensor: Array, start: Array) -> tuple[Array]:
-    update = tensor.astype(leaf.dtype).reshape(block)
+def write(part: Part, axis: int | None, leaf: Array, tensor: Array, start: Array) -> tuple[Array]:
+    """Every device is given the whole tensor, and keeps its own slice along `axis`."""
+    update = part.to_block(tensor.astype(leaf.dtype))
+    if axis is not None:
+        length = leaf.shape[axis]
+        update = jax.lax.dynamic_slice_in_dim(update, shard_start(length), length, axis)
     return (jax.lax.dynamic_update_slice(leaf, update, tuple(start)),)
 
 

@@ -123,7 +123,7 @@ def test_sampling_defaults_take_our_names(folder):
 
 
 def test_dummy_weights_are_uniform_and_unrelated(blueprint):
-    leaves = weights.dummy(blueprint, jax.sharding.SingleDeviceSharding(jax.devices()[0]))
+    leaves = weights.dummy(blueprint)
     assert [(x.shape, x.dtype) for x in leaves] == [(x.shape, x.dtype) for x in blueprint.shapes]
     values = np.concatenate([np.ravel(leaf) for leaf in leaves])
     assert np.abs(values).max() <= 0.001001

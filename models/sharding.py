@@ -1,0 +1,67 @@
+"""Tensor parallelism: how the devices of a mesh divide the decoder between them.
+
+Each device runs the ordinary model on its own slice of the weights: some heads, some columns of
+each MLP, some of the vocabulary. The model reads its sizes off its weights, so all that it needs
+besides is to add up or join the devices' results. On one device, that is nothing.
+"""
+
+import math
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jaxserve.models.config import ModelConfig
+
+AXIS = "tensor_parallel"  # the mesh's only axis
+
+
+def check_size(config: ModelConfig, size: int) -> None:
+    most = math.gcd(config.num_heads, config.intermediate_size)
+    if most % size:
+        valid = ", ".join(str(other) for other in range(1, most + 1) if most % other == 0)
+        raise ValueError(
+            f"tensor_parallel_size={size} must divide the model's {config.num_heads} attention "
+            f"heads and its MLP's width of {config.intermediate_size}; use one of {valid}"
+        )
+
+
+def stored_kv_heads(config: ModelConfig, size: int) -> int:
+    """KV heads on all devices together. They are repeated until each device has whole ones."""
+    return math.lcm(config.num_kv_heads, size)
+
+
+def split(mesh: Mesh, axis: int | None) -> NamedSharding:
+    """Divides an array along `axis`. With None, every device has all of it."""
+    return NamedSharding(mesh, PartitionSpec(*([] if axis is None else [None] * axis + [AXIS])))
+
+
+def place(array: np.ndarray, sharding: Sharding | None) -> jax.Array:
+    """Sends each of this process's devices its own slice, and no more."""
+    if sharding is None or sharding.is_fully_addressable:
+        return jax.device_put(array, sharding)
+    # `device_put` would first compare the array with that of every other process.
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
+# For use inside a program
+
+
+def sum_shards(x: jax.Array) -> jax.Array:
+    """An all-reduce."""
+    return jax.lax.psum(x, AXIS) if _is_divided() else x
+
+
+def join_shards(x: jax.Array, axis: int) -> jax.Array:
+    """An all-gather."""
+    return jax.lax.all_gather(x, AXIS, axis=axis, tiled=True) if _is_divided() else x
+
+
+def shard_start(length: int) -> jax.Array | int:
+    """Where this device's slice begins, if each has `length` entries."""
+    return jax.lax.axis_index(AXIS) * length if _is_divided() else 0
+
+
+def _is_divided() -> bool:
+    mesh = jax.sharding.get_abstract_mesh()
+    return AXIS in mesh.manual_axes and mesh.shape[AXIS] > 1

@@ -1,0 +1,70 @@
+"""What the devices send each other, read from the compiled programs."""
+
+import dataclasses
+import re
+
+import jax.numpy as jnp
+import pytest
+
+from jaxserve.config import EngineConfig
+from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.runtime.runner import Runner
+from tests.engines import TIGHT
+from tests.tiny import VOCAB_SIZE, make_checkpoint
+
+LAYERS, WIDTH = 3, 256
+COLLECTIVE = re.compile(
+    r"= (.+?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-\w+)(?:-start)?\("
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return make_checkpoint(
+        tmp_path_factory.mktemp("wide"), num_hidden_layers=LAYERS, hidden_size=WIDTH
+    )
+
+
+def runner(folder, size):
+    config = EngineConfig(folder, devices="cpu", tensor_parallel_size=size, **TIGHT)
+    return Runner(config, Checkpoint.open(folder))
+
+
+def collectives(programs, key):
+    found = COLLECTIVE.findall(programs.compiled(key).as_text())
+    return [(kind, re.sub(r"\{.*?\}", "", shape)) for shape, kind in found]
+
+
+def test_a_layer_takes_two_all_reduces_and_only_logits_are_gathered(folder):
+    programs = runner(folder, 4).programs
+    activations = ("all-reduce", f"f32[16,{WIDTH}]")
+    # One more looks up the embeddings, and that of the last MLP is in `head`.
+    assert collectives(programs, ("forward", 16)) == [activations] * 2 * LAYERS
+    assert collectives(programs, ("head", 16)) == [
+        activations,
+        ("all-gather", f"f32[16,{VOCAB_SIZE}]"),
+    ]
+    write = next(key for key in programs.list if key[0].startswith("write"))
+    for key in [("copy", 16), ("draw", 16), write]:
+        assert collectives(programs, key) == []
+    # The pages are written in place.
+    memory = programs.compiled(("forward", 16)).memory_analysis()
+    assert memory.alias_size_in_bytes >= programs.shapes["kv"][0].size * 4 * LAYERS // 4
+
+
+def test_a_mesh_of_one_sends_nothing(folder):
+    programs = runner(folder, 1).programs
+    for key in [("forward", 16), ("head", 16)]:
+        assert not re.search("all_reduce|all_gather", programs.trace(key).lower().as_text())
+
+
+def test_the_sharded_step_lowers_for_cuda_with_the_kernel(folder):
+    from jaxserve.models import weights
+    from jaxserve.runtime.runner import _programs
+
+    geometry = dataclasses.replace(
+        runner(folder, 2).geometry, kernel="hopper", dtype=jnp.dtype("bfloat16")
+    )
+    programs = _programs(weights.build(geometry.model, geometry.dtype, geometry.mesh), geometry)
+    text = programs.trace(("forward", 16)).lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" in text and "all_reduce" in text
