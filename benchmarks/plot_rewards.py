@@ -1,4 +1,4 @@
-"""Plots what `examples/grpo.py --out` wrote: `python benchmarks/plot_rewards.py IN.json OUT.svg`."""
+"""Plots what `examples/grpo.py --out` wrote: `plot_rewards.py IN.json OUT.svg`."""
 
 import json
 import sys

@@ -37,7 +37,7 @@ class Rollouts:
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
         """TRL has repeated each prompt already, so each gets one completion."""
         params = self._params(trainer)
-        inputs = [_engine_prompt(prompt, trainer) for prompt in prompts]
+        inputs: list[Any] = [_engine_prompt(prompt, trainer) for prompt in prompts]
         try:
             self._wake("weights")
             self.llm.load_weights(merged_weights(trainer.accelerator.unwrap_model(trainer.model)))
@@ -46,7 +46,7 @@ class Rollouts:
         finally:
             if self.sleep:
                 self.llm.sleep(level=2)
-        samples = [output.outputs[0] for output in outputs]
+        samples: list[Any] = [output.outputs[0] for output in outputs]
         if failed := [sample for sample in samples if sample.finish_reason == "error"]:
             raise RuntimeError(f"a rollout failed: {failed[0].stop_reason}")
         return {
@@ -55,7 +55,6 @@ class Rollouts:
             "logprobs": [
                 [entry[token].logprob for token, entry in zip(s.token_ids, s.logprobs, strict=True)]
                 for s in samples
-                if s.logprobs is not None
             ],
         }
 

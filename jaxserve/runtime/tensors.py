@@ -53,7 +53,8 @@ def to_device(tensor: Any, dtypes: Sequence[np.dtype], sharding: jax.sharding.Sh
 
     Nothing here compiles: PyTorch or NumPy does any casting.
     """
-    device: Any = min(sharding.addressable_devices, key=lambda device: device.id)
+    local: set[Any] = sharding.addressable_devices
+    device = min(local, key=lambda device: device.id)
     if _is_torch(tensor) and tensor.is_cuda and device.platform == "gpu":
         tensor = _borrow(tensor, dtypes[0], device.local_hardware_id)
     # The memory plan has room for a copy in the first dtype only.
