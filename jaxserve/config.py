@@ -24,6 +24,7 @@ _RANGES = {
     "kv_cache_memory_bytes": (1, 2**50),
     "num_gpu_blocks_override": (1, 2**24),
     "seed": (-(2**63), 2**64 - 1),
+    "decode_steps": (1, 64),
     "max_logprobs": (0, 1024),
     "max_image_pixels": (1, 2**31),
     "tensor_parallel_size": (1, 1024),
@@ -74,6 +75,9 @@ class EngineConfig:
     allow_vision_tokens: bool = _option(False, "let the model sample image placeholder tokens")
     attention_kernel: str = _option("auto", "auto chooses by the card's compute capability")
     shared_prefix_attention: bool = _option(True, "read pages held by several sequences once")
+    decode_steps: int | None = _option(
+        None, "tokens that plain decoding draws in one step: 8 on a GPU and 1 on a CPU unless given"
+    )
     async_scheduling: bool = _option(True, "plan the next step while the device runs this one")
 
     @classmethod

@@ -47,6 +47,8 @@ class Engine:
             geometry.max_sequences,
             geometry.max_tokens,
             config.enable_prefix_caching,
+            geometry.decode_steps,
+            geometry.max_model_len,
         )
         self.in_flight: Launch | None = None
         self.dead = False

@@ -16,6 +16,7 @@ from jaxserve.core.constraints import Constraints
 from jaxserve.core.prompt import Prompt, PromptScores
 from jaxserve.core.request import Request
 from jaxserve.runtime.geometry import Geometry
+from jaxserve.runtime.sampler import fits_burst
 from jaxserve.sampling_params import BeamSearchParams, SamplingParams
 from jaxserve.text.codec import Codec
 from jaxserve.text.grammar import Grammar, Grammars
@@ -97,6 +98,7 @@ class Intake:
         params = rules.params
         request = Request(str(next(self._ids)), prompt, text, params, rules.constraints, max_tokens)
         request.beams = BeamSearch(rules.beam) if rules.beam else None
+        request.plain = not rules.beam and fits_burst(params)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         for _ in range(params.n):
             # Without stop strings, nobody needs text before the output is read.

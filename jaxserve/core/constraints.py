@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 
 ALWAYS = -1
+EDITS_PER_ROW = 256  # that the device takes at once; a longer list takes several calls
 _BAN = int(np.float32("-inf").view(np.int32))
 
 
@@ -42,7 +43,8 @@ class Constraints:
         self._too_early = _edits((token, ALWAYS, _BAN) for token in stop_ids if min_tokens)
         self._endings = {stem: _edits(edits) for stem, edits in endings.items()}
         self._stem_lengths = sorted({len(stem) for stem in endings})
-        self.has_edits = bool(added or endings or len(self._too_early))
+        self._most_edits = len(added) + len(self._too_early) + sum(map(len, endings.values()))
+        self.has_edits = self._most_edits > 0
 
         self.mask = None if allowed is None else _bit_mask(allowed, vocab_size)
         excluded = {token for token, value in added.items() if value == -np.inf}
@@ -52,6 +54,15 @@ class Constraints:
                 "allowed_token_ids, bad_words, logit_bias and min_tokens together leave no token "
                 "to sample; relax one of them"
             )
+
+    def is_steady(self, generated: int, tokens: int) -> bool:
+        """Whether one short list of edits is all that the next `tokens` tokens need."""
+        if self.mask is not None or any(self._stem_lengths):
+            return False
+        changes = generated < self._min_tokens < generated + tokens or (
+            generated == 0 and bool(self._endings)
+        )
+        return not changes and self._most_edits <= EDITS_PER_ROW
 
     def edits(self, output: list[int], generated: int) -> np.ndarray:
         """[edits, 3] for the token after `generated` others; `output` may lack the latest one."""

@@ -44,6 +44,7 @@ class Plan:
     draws: list[int] = field(default_factory=list)  # the chunks that are followed by a new token
     scorings: list[Scoring] = field(default_factory=list)
     copies: dict[int, int] = field(default_factory=dict)  # from target page to source page
+    steps: int = 1  # above 1 it is a burst: every chunk is one token, and draws this many
     lockstep: int = 0  # draws that the host must see before their sequences go on
 
     # The scheduler's notes while it plans.
@@ -56,8 +57,8 @@ class Plan:
 class Result:
     """The outcome of a plan. All but `scores` go by draw."""
 
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[list[int]] = field(default_factory=list)  # one a step, up to any error
     errors: dict[int, str] = field(default_factory=dict)
-    logprobs: np.ndarray | None = None  # [draws, width], a logprob table
+    logprobs: np.ndarray | None = None  # [draws, steps, width], logprob tables
     candidates: np.ndarray | None = None  # [draws, candidates, 2], for beams
     scores: np.ndarray | None = None  # [scored positions, width], a logprob table

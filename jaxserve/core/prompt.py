@@ -77,6 +77,7 @@ class Prompt:
 
     def __post_init__(self) -> None:
         self.length = len(self.tokens)
+        self.ends_in_image = any(span.offset + span.length == self.length for span in self.images)
         # Generated tokens count on from the prompt's highest position.
         self.shift = 0 if self.positions is None else int(self.positions.max()) + 1 - self.length
 

@@ -47,6 +47,7 @@ class Request:
     max_tokens: int  # what both the params and max_model_len allow
     sequences: list[Sequence] = field(default_factory=list)
     beams: BeamSearch | None = None
+    plain: bool = False  # its sampling needs no stage that a burst lacks
     unfinished: int = 0
     cached_tokens: int | None = None  # None until it first runs
     weight_version: int = 0
@@ -141,3 +142,12 @@ def ending(request: Request, token: int, count: int, text: Text | None) -> Endin
     if params.stop and text and (match := text.push(token, count >= params.min_tokens)):
         return "stop", match
     return ("length", None) if count >= request.max_tokens else None
+
+
+def is_uneventful(request: Request, tokens: list[int], before: int) -> bool:
+    """A quick way to know that `ending` has nothing to say of any of these tokens."""
+    return (
+        before + len(tokens) < request.max_tokens
+        and not request.params.stop
+        and request.constraints.stop_ids.isdisjoint(tokens)
+    )

@@ -11,7 +11,7 @@ import numpy as np
 from jaxserve.core.pages import PagePool
 from jaxserve.core.plan import NO_TOKEN_LEFT, Chunk, Plan, Result, Scoring
 from jaxserve.core.prefix_cache import CachedPage
-from jaxserve.core.request import Request, Sequence, ending
+from jaxserve.core.request import Request, Sequence, ending, is_uneventful
 from jaxserve.outputs import table_width
 
 
@@ -32,8 +32,15 @@ class Scheduler:
     """
 
     def __init__(
-        self, pool: PagePool, max_sequences: int, token_budget: int, prefix_caching: bool
+        self,
+        pool: PagePool,
+        max_sequences: int,
+        token_budget: int,
+        prefix_caching: bool,
+        burst: int = 1,
+        max_length: int = 0,  # that a burst may not run past
     ) -> None:
+        self.burst, self.max_length = burst, max_length
         self.pool, self.max_sequences = pool, max_sequences
         self.token_budget, self.prefix_caching = token_budget, prefix_caching
         # Ordered sets, oldest first. The beams of one search stand together in one of them.
@@ -66,6 +73,8 @@ class Scheduler:
             for seq in unit:
                 if plan.budget and seq in self.running:
                     self._schedule(seq, plan)
+        if self.burst > 1 and self._can_burst(plan):
+            self._lengthen(plan)
         plan.copies = self.pool.take_copies()
         self.counts.steps += bool(plan.chunks)
         return plan
@@ -155,6 +164,39 @@ class Scheduler:
             scoring = Scoring(len(plan.chunks), start, stop, scores.top, scores.plan(stop))
             plan.scorings.append(scoring)
 
+    def _can_burst(self, plan: Plan) -> bool:
+        """Whether the plan is plain decoding, with room to go on for several tokens.
+
+        A sequence that ends part way draws a few tokens for nothing, which `commit` discards.
+        """
+        if plan.scorings or plan.preempted or plan.promised or len(plan.draws) < len(plan.chunks):
+            return False
+        if not all(seq.request.plain for seq in self.running):
+            return False
+        pages, is_useful = 0, False
+        for chunk in plan.chunks:
+            seq, request = chunk.sequence, chunk.sequence.request
+            generated, stop = chunk.stop - seq.prompt.length, chunk.start + self.burst
+            if not (
+                chunk.start + 1 == chunk.stop > chunk.stored
+                and stop <= self.max_length
+                and (generated or not seq.prompt.ends_in_image)
+                and request.constraints.is_steady(generated, self.burst)
+            ):
+                return False
+            pages += self.pool.pages_for(stop) - len(chunk.pages)
+            is_useful = is_useful or 2 * (request.max_tokens - generated) > self.burst
+        return is_useful and pages <= self.pool.available
+
+    def _lengthen(self, plan: Plan) -> None:
+        plan.steps = self.burst
+        for chunk in plan.chunks:
+            seq = chunk.sequence
+            assert seq.lease
+            seq.computed += self.burst - 1
+            seq.in_flight += self.burst - 1
+            self.pool.extend(seq.lease, seq.computed)
+
     # The prefix cache
 
     def _cacheable(self, seq: Sequence) -> int:
@@ -204,33 +246,39 @@ class Scheduler:
             seq, request = chunk.sequence, chunk.sequence.request
             if seq.finish_reason:
                 continue
-            if row in result.errors:
-                self.end(request, "error", result.errors[row])
-            elif request.beams:
+            if not request.beams:
+                seq.in_flight -= plan.steps
+                self._commit_tokens(seq, result, row)
+            elif row not in result.errors:
                 self._commit_beam(chunk, result, row)
-                if not request.finished:
-                    continue
-            else:
-                self._commit_token(seq, result, row)
-            changed[request] = None
+            if row in result.errors and not seq.finish_reason:
+                self.end(request, "error", result.errors[row])
+            if not request.beams or request.finished:
+                changed[request] = None
         return list(changed)
 
-    def _commit_token(self, seq: Sequence, result: Result, row: int) -> None:
-        request, token = seq.request, result.tokens[row]
-        seq.in_flight -= 1
+    def _commit_tokens(self, seq: Sequence, result: Result, row: int) -> None:
+        request, tokens, output = seq.request, result.tokens[row], seq.output
+        before, end = len(output), None
         if request.max_tokens == 0:
-            self._finish(seq, "length")
-            return
-        seq.output.append(token)
-        self.counts.generated_tokens += 1
+            end = ("length", None) if tokens else None
+        elif is_uneventful(request, tokens, before):
+            output += tokens
+        else:
+            for token in tokens:
+                output.append(token)
+                if end := ending(request, token, len(output), seq.text):
+                    break
+        kept = len(output) - before
+        self.counts.generated_tokens += kept
         if (top := request.params.logprobs) is not None:
             assert result.logprobs is not None
-            seq.logprobs += result.logprobs[row, : table_width(top)].tobytes()
-        if end := ending(request, token, len(seq.output), seq.text):
+            seq.logprobs += result.logprobs[row, :kept, : table_width(top)].tobytes()
+        if end:
             self._finish(seq, *end)
-        elif seq.grammar:
+        elif seq.grammar and kept:
             try:
-                seq.grammar.accept(token)
+                seq.grammar.accept(output[-1])
             except Exception as error:
                 self.end(request, "error", f"structured_outputs failed: {error}")
 

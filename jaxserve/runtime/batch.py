@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from jaxserve.core.plan import Chunk
+from jaxserve.core.plan import Chunk, Plan
 from jaxserve.ops.attention import order_rows
 from jaxserve.runtime.geometry import Geometry, bucket
 from jaxserve.runtime.layouts import tokens_layout
@@ -17,7 +17,8 @@ from jaxserve.runtime.layouts import tokens_layout
 class Batch:
     """The chunks laid end to end, in the order that suits attention."""
 
-    def __init__(self, geometry: Geometry, chunks: Sequence[Chunk], share_prefixes: bool) -> None:
+    def __init__(self, geometry: Geometry, plan: Plan, share_prefixes: bool) -> None:
+        chunks = plan.chunks
         table = page_table(chunks)
         starts = np.array([chunk.start for chunk in chunks])
         counts = np.array([chunk.stop for chunk in chunks]) - starts
@@ -38,7 +39,9 @@ class Batch:
         # Not -1, which would wrap round to the last slot even in "drop" mode.
         nowhere = geometry.pages * geometry.page_size
 
-        self.size = bucket(geometry.token_buckets, total)
+        self.size = bucket(
+            geometry.burst_buckets if plan.steps > 1 else geometry.token_buckets, total
+        )
         self.packed, batch = tokens_layout(geometry, self.size).new()
         batch.tokens[:total] = list(chain.from_iterable(chunk.tokens for chunk in self.chunks))
         batch.slots[:] = nowhere

@@ -24,7 +24,8 @@ from jaxserve.ops.logits import BLOCK
 
 # A step is padded to the next bucket. Up to about 128 tokens a GPU is busy reading weights and
 # padding is nearly free; past that it costs in proportion. A CPU compiles slowly, so it gets few.
-_GPU_TOKENS = (1, 8, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
+_GPU_TOKENS = (16, 64, 128, 256, 512, 1024, 2048, 3072, 4096, 6144, 8192)
+_GPU_BURSTS = (1, 16, 64, 128, 192, 256, 384, 512, 768, 1024, 2048)
 _GPU_ROWS = (8, 64, 128, 256, 512, 1024, 2048)
 _CPU_TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
 
@@ -41,6 +42,7 @@ class Geometry:
     max_tokens: int
     max_logprobs: int
     logprobs_mode: str
+    decode_steps: int
     images: ImageConfig | None = None
     pages: int = 0  # the memory plan sets this
 
@@ -69,6 +71,7 @@ class Geometry:
             max_tokens=config.max_num_batched_tokens or (8192 if on_gpu else 512),
             max_logprobs=min(config.max_logprobs, model.vocab_size),
             logprobs_mode=config.logprobs_mode,
+            decode_steps=config.decode_steps or (8 if on_gpu else 1),
             images=images,
         )
 
@@ -121,6 +124,11 @@ class Geometry:
         """Sizes of the programs that work on one row a sequence."""
         most = min(self.max_sequences, self.max_tokens)
         return _up_to(_GPU_ROWS if self.on_gpu else _CPU_TOKENS, most)
+
+    @cached_property
+    def burst_buckets(self) -> tuple[int, ...]:
+        sizes = _up_to(_GPU_BURSTS if self.on_gpu else _CPU_TOKENS, self.row_buckets[-1])
+        return sizes if self.decode_steps > 1 else ()
 
     @property
     def score_buckets(self) -> tuple[int, ...]:

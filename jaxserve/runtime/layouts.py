@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Mapping
 from types import SimpleNamespace
@@ -11,7 +12,6 @@ import numpy as np
 
 from jaxserve.runtime.geometry import Geometry
 
-EDITS_PER_ROW = 256  # in one call; a longer list takes several
 _ALIGNMENT = 64  # XLA may hand a kernel a field where it lies, and kernels want 256 bytes
 
 
@@ -54,6 +54,7 @@ def tokens_layout(geometry: Geometry, tokens: int) -> Layout:
     )
 
 
+@functools.cache
 def draws_layout(rows: int) -> Layout:
     floats = ("temperature", "top_p", "min_p_reach")
     integers = ("hidden_row", "latest", "position", "greedy", "top_k")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
+from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import GatedKernel
 from jaxserve.models.sharding import split
 from jaxserve.models.weights import Blueprint
@@ -79,11 +81,18 @@ def forward(
     x = model.embed(tokens)
     if geometry.model.vision:
         x = jnp.where(batch.is_image[:, None] > 0, hidden[:size], x)
-    attend = jax.tree_util.Partial(
-        partial(_attend, geometry.attention(size)), batch.slots, batch.table, batch.work
-    )
-    x, caches = model.trunk(x, batch.positions, caches, attend, _gated_kernel(geometry))
+    x, caches = run_trunk(geometry, model, x, batch, caches)
     return caches, history, hidden.at[:size].set(x), None
+
+
+def run_trunk(
+    geometry: Geometry, model: Decoder, x: Array, batch: SimpleNamespace, caches: list[Array]
+) -> tuple[Array, list[Array]]:
+    """The model's layers over paged attention, with the fastest kernels that the device has."""
+    attend = jax.tree_util.Partial(
+        partial(_attend, geometry.attention(len(x))), batch.slots, batch.table, batch.work
+    )
+    return model.trunk(x, batch.positions, caches, attend, _gated_kernel(geometry))
 
 
 def _gated_kernel(geometry: Geometry) -> GatedKernel | None:

@@ -17,8 +17,14 @@ from jax.sharding import Mesh, NamedSharding
 from jaxserve.models.sharding import split
 from jaxserve.runtime.compile_cache import ExecutableCache
 
-# cuBLAS is as fast as XLA's own matrix kernels here, and compiles in a third of the time.
-GPU_COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+GPU_COMPILER_OPTIONS: dict[str, Any] = {
+    # cuBLAS's first choice of kernel is as fast as any that a search finds, and takes no time.
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_autotune_level": 0,
+    # Otherwise every layer reads the step's input where it lies, and since that moves from step to
+    # step, every layer's node in the CUDA graph is recorded again.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
+}
 
 Key = tuple[str, int]
 

@@ -15,6 +15,7 @@ from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.models.sharding import check_size
 from jaxserve.ops.sampling import EMPTY
 from jaxserve.runtime.batch import Batch
+from jaxserve.runtime.burst import burst_programs
 from jaxserve.runtime.compile_cache import ExecutableCache, enable_jax_cache
 from jaxserve.runtime.cuda import Cards
 from jaxserve.runtime.devices import KEPT_BY_JAX, choose_mesh
@@ -46,15 +47,21 @@ class Launch:
 
     def wait(self) -> Result:
         result = Result(scores=np.concatenate(self.scores) if self.scores else None)
-        if drawn := self.drawn:
-            tokens = np.asarray(drawn.tokens)[: len(self.plan.draws)]
-            result.tokens = tokens.tolist()
-            for row in np.flatnonzero(tokens < 0).tolist():
-                result.errors[row] = NO_TOKEN_LEFT if tokens[row] == EMPTY else NOT_FINITE
-            result.errors |= drawn.errors
-            result.logprobs, result.candidates = (
-                None if x is None else np.asarray(x) for x in (drawn.logprobs, drawn.candidates)
-            )
+        if not (drawn := self.drawn):
+            return result
+        count, steps = len(self.plan.draws), self.plan.steps
+        tokens = np.asarray(drawn.tokens)[:count].reshape(count, steps)
+        result.tokens = tokens.tolist()
+        for row in np.flatnonzero(tokens.min(axis=1) < 0).tolist():
+            step = int(np.argmax(tokens[row] < 0))
+            result.errors[row] = NO_TOKEN_LEFT if tokens[row, step] == EMPTY else NOT_FINITE
+            del result.tokens[row][step:]
+        for row, error in drawn.errors.items():
+            result.errors[row], result.tokens[row] = error, []
+        if drawn.logprobs is not None:
+            result.logprobs = np.asarray(drawn.logprobs)[:count].reshape(count, steps, -1)
+        if drawn.candidates is not None:
+            result.candidates = np.asarray(drawn.candidates)
         return result
 
 
@@ -119,18 +126,22 @@ class Runner:
 
     def launch(self, plan: Plan) -> Launch:
         """Queues all of a step's programs, and returns without waiting for them."""
-        batch = Batch(self.geometry, plan.chunks, self.config.shared_prefix_attention)
-        draws = None
-        if chunks := [plan.chunks[index] for index in plan.draws]:
-            rows = batch.offsets[plan.draws] + [chunk.stop - chunk.start - 1 for chunk in chunks]
-            draws = Draws(self.geometry, self.programs, chunks, rows)
         if plan.copies:
             self._copy(plan.copies)
+        batch = Batch(self.geometry, plan, self.config.shared_prefix_attention)
+        if plan.steps > 1:
+            return Launch(plan, self._draws(plan, batch, batch.size).burst(batch.packed), [])
         if self.geometry.tile_buckets:
             self.tiles.place(plan.chunks, batch.offsets)
         self.programs.run("forward", batch.size, batch.packed)
         scores = self._score(plan, batch) if plan.scorings else []
-        return Launch(plan, draws.launch() if draws else None, scores)
+        size = bucket(self.geometry.row_buckets, len(plan.draws))
+        return Launch(plan, self._draws(plan, batch, size).launch() if plan.draws else None, scores)
+
+    def _draws(self, plan: Plan, batch: Batch, size: int) -> Draws:
+        chunks = [plan.chunks[index] for index in plan.draws]
+        rows = batch.offsets[plan.draws] + [chunk.stop - chunk.start - 1 for chunk in chunks]
+        return Draws(self.geometry, self.programs, chunks, rows, size)
 
     def _copy(self, copies: dict[int, int]) -> None:
         size = bucket(self.geometry.row_buckets, len(copies))
@@ -160,7 +171,11 @@ class Runner:
 
 
 def _programs(blueprint: weights.Blueprint, geometry: Geometry) -> Programs:
-    programs = [*model_programs(geometry, blueprint), *sampler_programs(geometry)]
+    programs = [
+        *burst_programs(geometry, blueprint),
+        *model_programs(geometry, blueprint),
+        *sampler_programs(geometry),
+    ]
     programs += vision_programs(geometry, blueprint)
     programs += weight_programs(blueprint)
     shapes = buffer_shapes(geometry, blueprint) | vision_buffers(geometry)

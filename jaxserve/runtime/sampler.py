@@ -3,28 +3,45 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxserve.core.constraints import EDITS_PER_ROW
 from jaxserve.core.plan import Chunk
 from jaxserve.ops.logits import Logits
 from jaxserve.ops.sampling import SHORTLIST
 from jaxserve.runtime.batch import page_table
-from jaxserve.runtime.geometry import Geometry, bucket
-from jaxserve.runtime.layouts import EDITS_PER_ROW, draws_layout, penalties_layout
+from jaxserve.runtime.geometry import Geometry
+from jaxserve.runtime.layouts import draws_layout, penalties_layout
 from jaxserve.runtime.programs import Programs
+from jaxserve.sampling_params import SamplingParams
+
+
+def fits_burst(params: SamplingParams) -> bool:
+    """Whether the stages in the burst program are all that these params need."""
+    return not (
+        params.logprobs
+        or params.top_k > SHORTLIST
+        or params.logits_processors
+        or params.structured_outputs
+        or _has_penalty(params)
+    )
+
+
+def _has_penalty(p: SamplingParams) -> bool:
+    return p.repetition_penalty != 1 or bool(p.presence_penalty or p.frequency_penalty)
 
 
 @dataclass
 class Drawn:
     """Arrays that the device may still be computing."""
 
-    tokens: jax.Array
-    logprobs: jax.Array | None = None
+    tokens: jax.Array  # [rows], or from a burst [rows, steps]
+    logprobs: jax.Array | None = None  # likewise, with a last axis for the table's width
     candidates: jax.Array | None = None
     errors: dict[int, str] = field(default_factory=dict)
 
@@ -33,16 +50,22 @@ class Draws:
     """The chunks of one step that are followed by a token."""
 
     def __init__(
-        self, geometry: Geometry, programs: Programs, chunks: Sequence[Chunk], rows: np.ndarray
+        self,
+        geometry: Geometry,
+        programs: Programs,
+        chunks: Sequence[Chunk],
+        rows: np.ndarray,
+        size: int,
     ) -> None:
         """`rows` says where each chunk's last hidden state will lie."""
         self.geometry, self.programs, self.chunks = geometry, programs, chunks
         self.sequences = [chunk.sequence for chunk in chunks]
         self.params = params = [seq.request.params for seq in self.sequences]
-        self.size, count = bucket(geometry.row_buckets, len(chunks)), len(chunks)
+        self.size, count = size, len(chunks)
         self.errors: dict[int, str] = {}
 
-        packed, self.rows = draws_layout(self.size).new()
+        self.packed: Any
+        self.packed, self.rows = draws_layout(self.size).new()
         fields = self.rows
         fields.hidden_row[:count] = rows
         fields.latest[:count] = [chunk.tokens[-1] for chunk in chunks]
@@ -58,10 +81,18 @@ class Draws:
         fields.greedy[:] = greedy = fields.temperature == 0
         fields.temperature[greedy] = fields.top_p[greedy] = 1
         fields.top_k[greedy], fields.min_p_reach[greedy] = 0, math.inf
-        # A transfer waits for the device's queue, so it is best sent before the forward program.
-        self.packed = jax.device_put(packed, programs.sharding)
+
+    def burst(self, packed_tokens: np.ndarray) -> Drawn:
+        """Launches the model and the sampler together, for several steps."""
+        edits = next(self._edit_rounds(), None)
+        edits = self._no_edits() if edits is None else edits
+        drawn, tokens, logprobs = self._run("burst", packed_tokens, self.packed, edits)
+        self.programs.buffers["drawn"] = drawn
+        return Drawn(tokens, logprobs)
 
     def launch(self) -> Drawn:
+        """Launches the stages that follow the forward program."""
+        self.packed = jax.device_put(self.packed, self.programs.sharding)  # once, for all of them
         raw, reach = self._run("head", self.packed)
         logits = self._process(self._mask(self._penalize(self._edit(raw))))
         reach = self._filter(logits, reach)
@@ -80,24 +111,29 @@ class Draws:
 
     def _edit(self, logits: Logits) -> Logits:
         """Bad words, logit biases and min_tokens."""
+        for edits in self._edit_rounds():
+            logits = self._run("edit", logits, self.packed, edits)
+        return logits
+
+    def _no_edits(self) -> np.ndarray:
+        return np.full((self.size, EDITS_PER_ROW, 3), self.geometry.padded_vocab, np.int32)
+
+    def _edit_rounds(self) -> Iterator[np.ndarray]:
         lists = {
             row: seq.request.constraints.edits(seq.output, chunk.stop - seq.prompt.length)
             for row, (seq, chunk) in enumerate(zip(self.sequences, self.chunks, strict=True))
             if seq.request.constraints.has_edits
         }
         for start in range(0, max(map(len, lists.values()), default=0), EDITS_PER_ROW):
-            edits = np.full((self.size, EDITS_PER_ROW, 3), self.geometry.padded_vocab, np.int32)
+            edits = self._no_edits()
             for row, listed in lists.items():
                 part = listed[start : start + EDITS_PER_ROW]
                 edits[row, : len(part)] = part
-            logits = self._run("edit", logits, self.packed, edits)
-        return logits
+            yield edits
 
     def _penalize(self, logits: Logits) -> Logits:
         params, count = self.params, len(self.params)
-        if not any(
-            p.repetition_penalty != 1 or p.presence_penalty or p.frequency_penalty for p in params
-        ):
+        if not any(map(_has_penalty, params)):
             return logits
         packed, rows = penalties_layout(self.geometry, self.size).new()
         table = page_table(self.chunks)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jaxserve.core.beams import CANDIDATES
+from jaxserve.core.constraints import EDITS_PER_ROW
 from jaxserve.ops import constraints, sampling
 from jaxserve.ops.logits import BLOCK, Logits
 from jaxserve.ops.logprobs import beam_candidates, logprob_table
 from jaxserve.runtime.geometry import Geometry
-from jaxserve.runtime.layouts import EDITS_PER_ROW, draws_layout, penalties_layout
+from jaxserve.runtime.layouts import draws_layout, penalties_layout
 from jaxserve.runtime.model_programs import resolve
 from jaxserve.runtime.programs import Program
 
@@ -47,8 +49,12 @@ def sampler_programs(geometry: Geometry) -> Iterator[Program]:
 
 def edit(drawn: Array, logits: Logits, packed: Array, edits: Array) -> tuple[Logits]:
     latest = resolve(draws_layout(len(edits)).read(packed).latest, drawn)
+    return (apply_edits(logits, edits, latest),)
+
+
+def apply_edits(logits: Logits, edits: Array, latest: Array) -> Logits:
     tokens, conditions, amounts = edits[..., 0], edits[..., 1], edits[..., 2].view(jnp.float32)
-    return (Logits.of(constraints.edit(logits.flat, tokens, conditions, amounts, latest)),)
+    return Logits.of(constraints.edit(logits.flat, tokens, conditions, amounts, latest))
 
 
 def penalize(geometry: Geometry, history: Array, logits: Logits, packed: Array) -> tuple[Logits]:
@@ -75,19 +81,30 @@ def search(logits: Logits, packed: Array, reach: Array, goal: Array) -> tuple[Ar
 
 def draw(geometry: Geometry, logits: Logits, packed: Array, reach: Array) -> tuple[Array]:
     """The next value of the `drawn` buffer, which the host and the next step both read."""
-    rows = draws_layout(len(reach)).read(packed)
-    reach, keys = jnp.minimum(reach, rows.min_p_reach), rows.key.view(jnp.uint32)
-    tokens = sampling.draw(logits, reach, rows.temperature, rows.greedy > 0, keys, rows.position)
+    tokens = draw_tokens(logits, draws_layout(len(reach)).read(packed), reach, 0)
     return (jnp.pad(tokens, (0, geometry.row_buckets[-1] - len(tokens))),)
+
+
+def draw_tokens(logits: Logits, rows: SimpleNamespace, reach: Array, step: Array | int) -> Array:
+    reach, keys = jnp.minimum(reach, rows.min_p_reach), rows.key.view(jnp.uint32)
+    return sampling.draw(
+        logits, reach, rows.temperature, rows.greedy > 0, keys, rows.position + step
+    )
 
 
 def report(
     mode: str, top: int, drawn: Array, logits: Logits, packed: Array, reach: Array
 ) -> tuple[Array]:
     rows = draws_layout(len(reach)).read(packed)
+    return (report_tokens(mode, top, logits, rows, reach, drawn[: len(reach)]),)
+
+
+def report_tokens(
+    mode: str, top: int, logits: Logits, rows: SimpleNamespace, reach: Array, tokens: Array
+) -> Array:
     filters = jnp.minimum(reach, rows.min_p_reach) if mode == "processed_logprobs" else None
     temperature = None if mode == "raw_logprobs" else rows.temperature
-    return (logprob_table(logits, drawn[: len(reach)], top, filters, temperature),)
+    return logprob_table(logits, tokens, top, filters, temperature)
 
 
 def candidates(raw: Logits, constrained: Logits) -> tuple[Array]:

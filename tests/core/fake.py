@@ -6,6 +6,7 @@ which slot it was.
 
 import itertools
 import zlib
+from dataclasses import replace
 
 import numpy as np
 
@@ -51,6 +52,18 @@ class FakeDevice:
 
     def run(self, plan):
         self.slots[list(plan.copies)] = self.slots[list(plan.copies.values())]
+        result = self._step(plan)
+        for step in range(1, plan.steps):
+            assert plan.draws == list(range(len(plan.chunks)))
+            chunks = [
+                replace(c, start=c.start + step, stop=c.stop + step, tokens=[-1 - row])
+                for row, c in enumerate(plan.chunks)
+            ]
+            later = self._step(replace(plan, chunks=chunks))
+            result.tokens = [a + b for a, b in zip(result.tokens, later.tokens, strict=True)]
+        return result
+
+    def _step(self, plan):
         histories, written = [self._history(chunk) for chunk in plan.chunks], set()
         for chunk, history in zip(plan.chunks, histories, strict=True):
             for position in range(max(chunk.start, chunk.stored), chunk.stop):
@@ -71,7 +84,10 @@ class FakeDevice:
         seq = chunk.sequence
         assert len(chunk.tokens) == chunk.stop - chunk.start > 0
         given = [token if token >= 0 else self.drawn[-1 - token] for token in chunk.tokens]
-        return [*seq.prompt.tokens.tolist(), *seq.output][: chunk.start] + given
+        known = [*seq.prompt.tokens.tolist(), *seq.output]
+        if len(known) < chunk.start:  # a burst has run ahead of the host
+            known = self.slots[self._slot(chunk, chunk.start - 1)][1]
+        return known[: chunk.start] + given
 
     def _result(self, plan, histories):
         scores = []
@@ -85,15 +101,16 @@ class FakeDevice:
         tokens = [next_token(seq.prompt.salt, history, seq.random_key) for seq, history in rows]
         self.drawn = tokens or self.drawn
         return Result(
-            tokens,
+            [[token] for token in tokens],
             candidates=np.array([candidates(seq.prompt.salt, history) for seq, history in rows]),
             scores=np.array(scores) if scores else None,
         )
 
 
 class FakeEngine:
-    def __init__(self, pages=64, page_size=4, max_sequences=64, budget=64, caching=True):
-        self.scheduler = Scheduler(PagePool(pages, page_size), max_sequences, budget, caching)
+    def __init__(self, pages=64, page_size=4, max_sequences=64, budget=64, caching=True, burst=1):
+        pool = PagePool(pages, page_size)
+        self.scheduler = Scheduler(pool, max_sequences, budget, caching, burst, pages * page_size)
         self.device, self.in_flight = FakeDevice(pages, page_size), None
         self.ids = itertools.count()
 
@@ -107,6 +124,7 @@ class FakeEngine:
         constraints = Constraints(VOCAB, stop_ids=stop_ids)
         request = Request(str(next(self.ids)), prompt, None, params, constraints, max_tokens)
         request.beams = beam and BeamSearch(beam)
+        request.plain = not (beam or lockstep)
         for _ in range(beam.beam_width if beam else n):
             request.add_sequence(int(request.id) % 2, None, None)
         self.scheduler.add(request)
@@ -128,6 +146,19 @@ class FakeEngine:
             scheduler.commit(*previous)
         if not overlap:
             self.drain()
+
+    def check_cache(self):
+        """Every listed page holds the prefix that it is listed under."""
+        cache, size = self.scheduler.pool.cache, self.device.page_size
+        for page in filter(cache.__contains__, range(len(self.device.slots))):
+            salt, history = self.device.slots[page, -1]
+            assert all(
+                slot == (salt, history[: len(history) - size + offset + 1])
+                for offset, slot in enumerate(self.device.slots[page])
+            )
+            prompt = self.prompt(history, salt=salt)
+            prompt.name_pages(size)
+            assert cache.get(prompt.keys[-1]).page == page
 
     def drain(self):
         previous, self.in_flight = self.in_flight, None

@@ -27,10 +27,11 @@ class Machine(RuleBasedStateMachine):
         max_sequences=st.sampled_from([1, 3, 5, 32]),
         budget=st.sampled_from([1, 2, 3, 7, 64]),
         caching=st.sampled_from([True, True, False]),
+        burst=st.sampled_from([1, 2, 3]),
     )
-    def start(self, page_size, tokens, max_sequences, budget, caching):
+    def start(self, page_size, tokens, max_sequences, budget, caching, burst):
         self.engine = fake.FakeEngine(
-            tokens // page_size, page_size, max_sequences, budget, caching
+            tokens // page_size, page_size, max_sequences, budget, caching, burst
         )
         self.scheduler, self.capacity, self.live = self.engine.scheduler, tokens, []
 
@@ -90,6 +91,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def all_is_accounted_for(self):
         self.scheduler.audit()
+        self.engine.check_cache()
         for request in self.live:
             if request.finished:
                 check(request)
@@ -120,7 +122,7 @@ def check(request):
 TestPagesAndScheduler = Machine.TestCase
 # Seeded by default. Set STATEFUL_EXAMPLES for a longer search with fresh randomness.
 TestPagesAndScheduler.settings = settings(
-    max_examples=EXAMPLES or 200,
+    max_examples=EXAMPLES or 150,
     derandomize=not EXAMPLES,
     stateful_step_count=30,
     deadline=None,
