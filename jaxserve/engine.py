@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
+import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -34,9 +36,9 @@ class Engine:
         self.config, self.checkpoint = config, Checkpoint.open(config.model, config.revision)
         if config.load_format == "orbax" and not is_orbax(self.checkpoint.folder):
             raise ValueError(f"load_format='orbax' needs `jaxserve convert {config.model}` first")
-        self.runner = Runner(config, self.checkpoint)
-        with ThreadPoolExecutor(1) as pool:
+        with _short_turns(), ThreadPoolExecutor(1) as pool:
             loading = pool.submit(self._load_codec)
+            self.runner = Runner(config, self.checkpoint)
             self.runner.start()
             self.codec = loading.result()
         geometry = self.runner.geometry
@@ -174,3 +176,17 @@ class Engine:
         self.scheduler.reset("abort")
         self.lifecycle.forget()
         self.runner.free(keep_weights=False)
+
+
+@contextlib.contextmanager
+def _short_turns() -> Iterator[None]:
+    """Importing a tokenizer library gives up the interpreter lock at each of thousands of files.
+
+    Beside a thread that is tracing programs, it would wait 5 ms every time to get it back.
+    """
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, 1e-4))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)

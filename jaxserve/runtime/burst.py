@@ -91,7 +91,7 @@ def burst(
 
 
 def _filter(logits: Logits, rows: SimpleNamespace) -> Array:
-    """As `Draws` filters, but the device chooses the stages: a variant each would compile slowly."""
+    """As `Draws` filters, but the device picks the stages, which saves compiling variants."""
     unfiltered = jnp.full(rows.top_k.shape, jnp.inf, jnp.float32)
     reach = lax.cond(
         (rows.top_k > 0).any(),
