@@ -1,17 +1,19 @@
 """Time paged attention against its floor, on a GPU: python benchmarks/attention.py
 
-A time is for one layer. It includes the merge, and a tiny kernel that keeps the layers in order.
+A time is for one layer's kernels, merge included, by the GPU's own clock. It leaves out the
+re-layout of the queries, which in a model is part of the rope.
 """
 
 import argparse
 import functools
-import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.mosaic.gpu import profiler
 
 from jaxserve.ops import kv
 from jaxserve.ops.attention import Attention, choose_kernel
@@ -19,7 +21,7 @@ from jaxserve.ops.attention import Attention, choose_kernel
 BYTES_PER_SECOND, FLOPS = 3.05e12, 800e12  # What an H100 reaches in a copy and a large product.
 HEADS = {"7b": (4, 7), "1.5b": (2, 6)}  # KV heads and query heads for each, as in Qwen2.5.
 HEAD_DIM, MAX_ROWS, MAX_LENGTH = 128, 256, 32768
-LAYERS, POOL_BYTES = 28, 3 << 29
+LAYERS, POOL_BYTES = 14, 3 << 29
 
 
 class Case(NamedTuple):
@@ -58,7 +60,7 @@ def compile_layers(attention: Attention, pages: jax.Array) -> Any:
     def layers(q: jax.Array, pages: jax.Array, tables: list, work: jax.Array) -> jax.Array:
         for table in tables:
             output = jax.lax.optimization_barrier(layer(q, pages, table, work))
-            work += jnp.isnan(output[0, 0, 0, 0])
+            work += jnp.isnan(output[0, 0, 0, 0])  # Keeps the layers in order.
         return output
 
     table = np.zeros((attention.rows, MAX_LENGTH // attention.page_size), np.int32)
@@ -104,19 +106,18 @@ def prepare(case: Case, attention: Attention, pages: jax.Array) -> tuple[list, n
 
 
 def seconds_per_layer(layers: Any, *arguments: Any) -> float:
-    arguments = jax.device_put(arguments)
-
-    def run(times: int) -> float:
-        start = time.perf_counter()
-        for _ in range(times):
-            output = layers(*arguments)
-        output.block_until_ready()
-        return time.perf_counter() - start
-
-    # Taking off the time of one call leaves out the first dispatch and the last wait.
-    once = min(run(1) for _ in range(3))
-    times = 2 + int(0.015 / once)
-    return (min(run(1 + times) for _ in range(2)) - once) / (times * LAYERS)
+    timed = profiler.Cupti(finalize=False).measure(layers, aggregate=False)
+    output, launches = timed(*jax.device_put(arguments))
+    if not np.isfinite(np.asarray(output)[::17].astype(np.float32)).all():
+        raise RuntimeError("attention gave NaN")
+    milliseconds = defaultdict(list)
+    for name, duration in launches:
+        milliseconds[name].append(duration)
+    return sum(
+        float(np.median(durations)) * (len(durations) // LAYERS) / 1e3
+        for name, durations in milliseconds.items()
+        if not name.startswith("loop_add")  # The addition that orders the layers.
+    )
 
 
 def describe(case: Case, attention: Attention, seconds: float) -> str:

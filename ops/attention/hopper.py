@@ -28,7 +28,7 @@ COLUMN = plgpu.Layout.WGMMA.reduce(1)
 
 
 def tiling(tokens: int, rows: int, page_size: int, kv_heads: int, group: int) -> Tiling:
-    # Prefill is bound by the L2 cache with 64 query rows to a tile; decode has no use for more.
+    # Tall tiles halve the keys that prefill fetches. Decode has no use for them.
     height = 128 if tokens >= 1024 and tokens > rows else 64
     parts = 32 if rows <= 16 else 16 if rows <= 64 else 8
     return Tiling(tokens, rows, page_size, group, height, parts, pl.cdiv(RESIDENT, kv_heads))

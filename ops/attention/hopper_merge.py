@@ -16,7 +16,7 @@ from jaxserve.ops.attention.merge import MASKED
 from jaxserve.ops.attention.tiles import Tiling
 
 WARPS = 4  # Heads are read in fours, so the partial results need as many rows to spare.
-TOGETHER = 4  # Parts whose loads are in flight at once.
+TOGETHER = 4  # Parts whose loads are in flight at once. More is slower for large batches.
 
 
 def merge(tiling: Tiling, partial: jax.Array, log_weights: jax.Array, work: jax.Array) -> jax.Array:
