@@ -34,7 +34,7 @@ def shortlist_reach(
 
 
 def search_reach(
-    logits: Logits, reach: jax.Array, temperature: jax.Array, goal: jax.Array
+    logits: Logits, reach: jax.Array, temperature: jax.Array, goal: jax.Array, unroll: bool = False
 ) -> jax.Array:
     """Shortens `reach` to the least that meets `goal`, for any top-k or top-p.
 
@@ -59,7 +59,7 @@ def search_reach(
         return jnp.minimum(found + (digit << shift), infinity), None
 
     shifts = jnp.array([*range(28, 0, -3), 0], jnp.uint32)
-    found, _ = lax.scan(refine, jnp.zeros_like(infinity), shifts)
+    found, _ = lax.scan(refine, jnp.zeros_like(infinity), shifts, unroll=unroll)
     return jnp.where(goal == 1, reach, jnp.minimum(reach, found.view(jnp.float32)))
 
 

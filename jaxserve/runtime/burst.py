@@ -78,7 +78,7 @@ def burst(
         x, caches = run_trunk(geometry, model, model.embed(tokens), moved, caches)
         raw = Logits.of(model.logits(model.finish(x[rows.hidden_row])))
         logits = stages.apply_edits(raw, edits, latest)
-        reach = _filter(logits, rows)
+        reach = _filter(logits, rows, geometry.on_gpu)
         tokens = stages.draw_tokens(logits, rows, reach, step)
         source = logits if geometry.logprobs_mode == "processed_logprobs" else raw
         table = stages.report_tokens(geometry.logprobs_mode, 0, source, rows, reach, tokens)
@@ -90,7 +90,7 @@ def burst(
     return caches, history, (drawn, tokens.T, tables.swapaxes(0, 1))
 
 
-def _filter(logits: Logits, rows: SimpleNamespace) -> Array:
+def _filter(logits: Logits, rows: SimpleNamespace, on_gpu: bool) -> Array:
     """As `Draws` filters, but the device picks the stages, which saves compiling variants."""
     unfiltered = jnp.full(rows.top_k.shape, jnp.inf, jnp.float32)
     reach = lax.cond(
@@ -101,6 +101,7 @@ def _filter(logits: Logits, rows: SimpleNamespace) -> Array:
     goal = jnp.where(rows.top_k > 0, 1, rows.top_p)
     return lax.cond(
         (goal < 1).any(),
-        lambda: sampling.search_reach(logits, reach, rows.temperature, goal),
+        # A branch joins the CUDA graph only if it has no loop. Otherwise the host would decide it.
+        lambda: sampling.search_reach(logits, reach, rows.temperature, goal, unroll=on_gpu),
         lambda: reach,
     )

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 
 MODEL = os.environ.get("JAXSERVE_SMOLLM", "HuggingFaceTB/SmolLM2-135M-Instruct")
 OPTIONS = dict(
-    max_model_len=2048, max_num_seqs=64, max_num_batched_tokens=1024, gpu_memory_utilization=0.1
+    max_model_len=2048, max_num_seqs=64, max_num_batched_tokens=1024, gpu_memory_utilization=0.05
 )
 QUESTIONS = [
     "What is the capital of France?",
