@@ -21,6 +21,9 @@ def project(
     dtype: DTypeLike | None = None,
 ) -> jax.Array:  # [rows, ...]
     """One plain matrix product, however the weight's outputs are grouped."""
+    if len(x) == 1 and dtype not in (None, x.dtype):
+        # For a lone row XLA would first widen the whole weight, in device memory.
+        return project(jnp.pad(x, ((0, 7), (0, 0))), weight, bias, dtype)[:1]
     y = jax.lax.dot_general(
         x,
         weight.reshape(-1, weight.shape[-1]),
