@@ -31,7 +31,7 @@ T = TypeVar("T")
 Mode = Literal["final", "cumulative", "delta"]
 
 # Shared by all streams. A request's first and last outputs never wait for their turn.
-OUTPUTS_PER_SECOND = 4000
+OUTPUTS_PER_SECOND = 3000
 _BURST = 100
 
 
@@ -96,6 +96,7 @@ class _Reader:
     place: int
     since: float  # its arrival, then its latest token
     started: bool = False
+    tokens: int = 0  # of its longest sample
 
 
 Parcel = tuple[Submission, "tuple[int, Any, bool] | EngineError"]
@@ -158,7 +159,7 @@ class EngineThread:
         if os.getpid() == self._pid:
             self.abandon("the engine is closed")
             if threading.current_thread() is not self._thread:
-                self._thread.join(timeout=max(0, 30 - self.stuck_for()))
+                self._thread.join(timeout=60)
 
     # On the engine's thread
 
@@ -240,13 +241,15 @@ class EngineThread:
                 urgent.append(request)
             elif streams:
                 reader.submission.news[request] = self._due[reader.submission] = None
+            tokens = max([len(sample.output) for sample in request.sequences])
             if reader.started:
-                waits.append(reader.since)
+                waits.append((reader.since, tokens - reader.tokens))
             elif not request.beams:
                 self.first_token.add(now - reader.since)
-            reader.since, reader.started = now, True
-        for since, count in Counter(waits).items():
-            self.between_tokens.add(now - since, count)
+            reader.since, reader.started, reader.tokens = now, True, tokens
+        for (since, new), count in Counter(waits).items():
+            if new:  # a step may bring several tokens, which then share its time
+                self.between_tokens.add((now - since) / new, count * new)
 
         parcels = [self._parcel(request) for request in urgent]
         parcels += map(self._parcel, self._take_turns(now))

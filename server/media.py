@@ -8,15 +8,20 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from jaxserve.server.settings import MAX_IMAGE_BYTES, MAX_IMAGES, Settings
+from jaxserve.server.settings import MAX_IMAGE_BYTES, MAX_IMAGES, MAX_REQUEST_PIXELS, Settings
 from jaxserve.text.images import data_url_bytes, read_image
 
 _REDIRECTS = 3
 _TOO_LARGE = f"image_url: an image may be {MAX_IMAGE_BYTES} bytes long"
 
 
-async def load_images(messages: list[dict[str, Any]], settings: Settings, sees: bool) -> None:
-    """Replaces each `image_url` part of the messages by one that holds the picture."""
+async def load_images(
+    messages: list[dict[str, Any]], settings: Settings, max_pixels: int | None
+) -> None:
+    """Replaces each `image_url` part of the messages by one that holds the picture.
+
+    `max_pixels` is the limit for one image, or None for a model that takes only text.
+    """
     parts = [
         part
         for message in messages
@@ -27,14 +32,16 @@ async def load_images(messages: list[dict[str, Any]], settings: Settings, sees: 
     # The Python API's other parts may name local files, which a client must not reach.
     if any(part.get("type") != "image_url" for part in parts):
         raise ValueError('messages: the type of a content part must be "text" or "image_url"')
-    if parts and not sees:
-        raise ValueError("image_url: this model takes only text")
+    if max_pixels is None:
+        if parts:
+            raise ValueError("image_url: this model takes only text")
+        return
     if len(parts) > MAX_IMAGES:
         raise ValueError(f"image_url: a request may hold {MAX_IMAGES} images; got {len(parts)}")
-    pixels_left = settings.max_request_pixels
+    pixels_left = max(MAX_REQUEST_PIXELS, max_pixels)
     for part in parts:
         data = await read_url(_url(part), settings)
-        image = await asyncio.to_thread(read_image, data, pixels_left)
+        image = await asyncio.to_thread(read_image, data, min(max_pixels, pixels_left))
         pixels_left -= image.width * image.height
         part.clear()
         part.update(type="image", image=image)

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import signal
 import socket
 import sys
@@ -75,8 +76,9 @@ def serve(host: str, port: int, settings: Settings, engine_options: dict[str, An
             # Having drained, uvicorn raises the signal again, which would kill the process.
             signal.signal(stop, server.handle_exit)
         server.run([listener])
-    if server.failure:
-        raise SystemExit(f"jaxserve: {server.failure}")
+        if server.failure:
+            logger.error("Exiting: %s", server.failure)
+            os._exit(1)  # an orderly exit would wait for the device, which may never answer
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -123,6 +123,7 @@ class Conversation(Body):
     messages: Annotated[list[Message], _FAIL_FAST] = []
     tools: Annotated[list[Tool], _FAIL_FAST] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, int] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -37,7 +38,8 @@ class Service:
     def __init__(self, llm: AsyncLLM, settings: Settings) -> None:
         self.llm, self.engine, self.thread, self.settings = llm, llm._engine, llm._thread, settings
         model = self.engine.checkpoint.config
-        self.vocab_size, self.sees = model.vocab_size, model.vision is not None
+        self.vocab_size = model.vocab_size
+        self.max_pixels = self.engine.config.max_image_pixels if model.vision else None
         self.queued = 0  # sequences of the requests that are being answered
         self.created = int(time.time())
         recommended, plain = vars(self.engine.default_params()), vars(SamplingParams())
@@ -131,7 +133,7 @@ class Service:
 
     async def _chat_prompt(self, body: Conversation) -> Json:
         messages = [message.model_dump(exclude_none=True) for message in body.messages]
-        await media.load_images(messages, self.settings, self.sees)
+        await media.load_images(messages, self.settings, self.max_pixels)
         self._check_length("messages", len(repr((messages, body.tools))))
         prompt = await self.llm.chat_prompt(
             messages,
@@ -141,7 +143,8 @@ class Service:
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
         )
-        return dict(prompt)
+        sizes = body.mm_processor_kwargs
+        return {**prompt, "mm_processor_kwargs": sizes} if sizes else dict(prompt)
 
     async def _answer(
         self,
@@ -162,19 +165,24 @@ class Service:
         if body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(_events(outputs, reply), 200, headers, "text/event-stream")
-        # With logprobs this can take seconds, which the other clients should not wait for.
-        data = (await asyncio.to_thread(reply.whole, [item async for item in outputs])).encode()
-        if len(data) <= _BLOCK:
-            return Response(data, media_type="application/json")
-        headers = {"Content-Length": str(len(data))}
-        return StreamingResponse(_blocks(data), 200, headers, "application/json")
+        pieces = reply.whole({place: output async for place, output in outputs})
+        first = await asyncio.to_thread(_next_block, pieces)
+        if len(first) < _BLOCK:
+            return Response(first, media_type="application/json")
+        return StreamingResponse(
+            _blocks(itertools.chain([first], pieces)), 200, None, "application/json"
+        )
 
 
 async def _events(outputs: Submission, reply: Reply) -> AsyncIterator[str]:
     try:
         async for place, output in outputs:
-            if chunks := reply.chunks(place, output):
-                yield chunks
+            chunks = reply.chunks(place, output)
+            if reply.is_small(output):
+                yield "".join(chunks)
+            else:
+                async for block in _blocks(chunks):
+                    yield block
         yield reply.last_chunks()
     except Exception as error:
         if not isinstance(error, errors.EXPECTED):
@@ -182,7 +190,14 @@ async def _events(outputs: Submission, reply: Reply) -> AsyncIterator[str]:
         yield f"data: {to_json(errors.describe(error)[1])}\n\ndata: [DONE]\n\n"
 
 
-async def _blocks(data: bytes) -> AsyncIterator[bytes]:
-    """A long body in parts, so that a client that stops reading is noticed and dropped."""
-    for start in range(0, len(data), _BLOCK):
-        yield data[start : start + _BLOCK]
+async def _blocks(pieces: Iterator[str]) -> AsyncIterator[str]:
+    """Long text, made off the event loop and no faster than the client reads it."""
+    while block := await asyncio.to_thread(_next_block, pieces):
+        yield block
+
+
+def _next_block(pieces: Iterator[str]) -> str:
+    block = ""
+    while len(block) < _BLOCK and (piece := next(pieces, None)):
+        block += piece
+    return block

@@ -72,14 +72,16 @@ def describe(figures: dict[str, Any]) -> str:
 
 def _bodies(model: dict[str, Any], count: int, divisor: int) -> list[bytes]:
     # Unseeded: the server outlives this run, and must not find the prompts in its prefix cache.
-    rng, vocab_size = np.random.default_rng(), model.get("vocab_size", 30000)
+    rng = np.random.default_rng()
+    # Special tokens lie at either end, and a vision model refuses a stray placeholder.
+    low, high = 20, int(0.9 * model.get("vocab_size", 30000))
     common = dict(model=model["id"], temperature=0.6, ignore_eos=True, stream=True)
     common["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
     return [
         json.dumps(
             {
                 **common,
-                "prompt": rng.integers(vocab_size, size=max(1, inputs // divisor)).tolist(),
+                "prompt": rng.integers(low, high, size=max(1, inputs // divisor)).tolist(),
                 "max_tokens": max(1, outputs // divisor),
             }
         ).encode()

@@ -20,7 +20,7 @@ _RESERVED = {
     "return_assistant_tokens_mask",
 }
 # The mark of a template that takes a list of content parts, as those of vision models do.
-_LOOP_OVER_PARTS = re.compile(r"\bfor\s+\w+\s+in\s+[\w.\['\"]*content\b")
+_LOOP_OVER_PARTS = re.compile(r"\bfor\s+\w+\s+in\s+[\w.\[\]'\"]*content\b")
 _TOOLS_NOTE = """You can call these functions:
 <tools>
 {}

@@ -1,24 +1,19 @@
 import pytest
 
-from tests.server.harness import ROOMY, SMOL, TIGHT, Server
-from tests.tiny import make_checkpoint
+from tests.engines import SMOL
+from tests.server.harness import ROOMY, TIGHT, Server
 
 
-@pytest.fixture(scope="package")
-def tiny_folder(tmp_path_factory):
-    return make_checkpoint(tmp_path_factory.mktemp("tiny"))
-
-
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def smol_server(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("server"), SMOL, ROOMY) as server:
         yield server
 
 
-@pytest.fixture(scope="package")
-def tight_server(tmp_path_factory, tiny_folder):
+@pytest.fixture(scope="session")
+def tight_server(tmp_path_factory, tiny_checkpoint):
     limits = "--max-body-bytes 2000000 --max-queued-sequences 64"
-    with Server(tmp_path_factory.mktemp("server"), tiny_folder, f"{TIGHT} {limits}") as server:
+    with Server(tmp_path_factory.mktemp("server"), tiny_checkpoint, f"{TIGHT} {limits}") as server:
         yield server
 
 

@@ -12,15 +12,17 @@ from pathlib import Path
 
 import openai
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from tests import engines
+
 KEY = "open-sesame"
 HEADERS = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
-# Twelve pages: so few that requests are chunked and preempted.
-TIGHT = (
-    "--block-size 16 --num-gpu-blocks-override 12 --max-model-len 128 --max-num-seqs 16 "
-    "--max-num-batched-tokens 16"
-)
-ROOMY = "--max-model-len 2048 --num-gpu-blocks-override 256 --max-num-seqs 16 --max-num-batched-tokens 64"
+
+
+def as_flags(options):
+    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in options.items())
+
+
+TIGHT, ROOMY = as_flags(engines.TIGHT), as_flags(engines.ROOMY)
 
 
 def wait_for(condition, patience=120):
@@ -43,7 +45,8 @@ class Server:
         self.orders, self.log = Path(folder) / "orders", Path(folder) / "log"
         self.orders.write_text("")
         command = [sys.executable, "-m", "tests.server.faulty", self.orders, "serve", model]
-        command += ["--port", "0", "--served-model-name", "m", "alias", *flags.split(), *more_flags]
+        command += ["--devices", "cpu", "--port", "0"]
+        command += ["--served-model-name", "m", "alias", *flags.split(), *more_flags]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 command,

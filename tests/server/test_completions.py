@@ -8,6 +8,9 @@ from pytest import approx
 
 from tests.server.harness import added_up
 
+# The official client calls this route deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
+
 FRANCE, COUNT = "The capital of France is", "one, two, three, four,"
 PLANET = "The largest planet in the solar system is"
 FRANCE_IDS = [504, 3575, 282, 4649, 314]
@@ -188,8 +191,8 @@ def test_crowded_scoring_gives_the_answers_of_solo_runs(tight):
 
 def test_models_and_tokens(smol):
     assert [(m.id, m.max_model_len) for m in smol.client.models.list()] == [
-        ("m", 2048),
-        ("alias", 2048),
+        ("m", 1024),
+        ("alias", 1024),
     ]
     assert smol.client.models.retrieve("alias").id == "alias"
     with pytest.raises(openai.NotFoundError, match="gpt"):

@@ -59,16 +59,16 @@ def test_a_failed_step_fails_its_waiters_and_the_engine_carries_on(tight, stream
     assert tight.ok("/health") and tight.ok("/v1/completions", **LONG)["choices"] == healthy
 
 
-def test_an_engine_beyond_repair_fails_its_waiters_and_exits(tmp_path, tiny_folder):
-    with Server(tmp_path, tiny_folder, TIGHT) as server:
+def test_an_engine_beyond_repair_fails_its_waiters_and_exits(tmp_path, tiny_checkpoint):
+    with Server(tmp_path, tiny_checkpoint, TIGHT) as server:
         with server.held(LONG) as waiter:
             server.order("fail for good")
         assert read(waiter)[0] == 503
         assert server.process.wait(60) == 1
 
 
-def test_a_stuck_step_fails_its_waiters_and_exits(tmp_path, tiny_folder):
-    with Server(tmp_path, tiny_folder, TIGHT, "--step-timeout", "1") as server:
+def test_a_stuck_step_fails_its_waiters_and_exits(tmp_path, tiny_checkpoint):
+    with Server(tmp_path, tiny_checkpoint, TIGHT, "--step-timeout", "1") as server:
         server.order("hold")
         status, reply = server.ask("/v1/completions", LONG)
         assert status == 503 and "stuck" in reply["error"]["message"]
@@ -82,8 +82,8 @@ def refuses_connections(server):
         return True
 
 
-def test_sigterm_finishes_what_is_running_and_takes_no_more(tmp_path, tiny_folder):
-    with Server(tmp_path, tiny_folder, TIGHT) as server:
+def test_sigterm_finishes_what_is_running_and_takes_no_more(tmp_path, tiny_checkpoint):
+    with Server(tmp_path, tiny_checkpoint, TIGHT) as server:
         with server.held(LONG) as running:
             server.process.send_signal(signal.SIGTERM)
             wait_for(lambda: refuses_connections(server))
@@ -91,8 +91,8 @@ def test_sigterm_finishes_what_is_running_and_takes_no_more(tmp_path, tiny_folde
         assert server.process.wait(60) == 0
 
 
-def test_a_drain_that_lasts_too_long_ends_in_errors(tmp_path, tiny_folder):
-    with Server(tmp_path, tiny_folder, TIGHT, "--drain-timeout", "0.2") as server:
+def test_a_drain_that_lasts_too_long_ends_in_errors(tmp_path, tiny_checkpoint):
+    with Server(tmp_path, tiny_checkpoint, TIGHT, "--drain-timeout", "0.2") as server:
         with server.held(LONG) as running:
             server.process.send_signal(signal.SIGTERM)
             assert read(running)[0] == 503
@@ -129,13 +129,15 @@ def test_bos_is_added_once(unusual):
     assert "Hello!" in unusual.log.read_text()
 
 
-def test_the_checkpoints_sampling_applies_only_if_the_request_has_none(unusual):
-    def distinct(**options):
-        reply = unusual.ok("/v1/completions", prompt="Hello", n=4, seed=0, **options)
+def test_the_checkpoints_sampling_applies_only_if_the_request_has_none(unusual, tmp_path):
+    def distinct(server=unusual, **options):
+        reply = server.ok("/v1/completions", prompt="Hello", n=4, seed=0, **options)
         return len({choice["text"] for choice in reply["choices"]})
 
     assert (distinct(), distinct(temperature=1)) == (1, 4)
     assert "'top_k': 1" in unusual.log.read_text()
+    with Server(tmp_path, unusual.log.parent, ROOMY, "--generation-config", "none") as plain:
+        assert distinct(plain) == 4
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -148,6 +150,15 @@ def test_a_client_that_stops_reading_is_dropped(unusual, stream):
     wait_for(lambda: unusual.ask("/v1/completions", {"prompt": "a", "max_tokens": 1})[0] == 200)
     with pytest.raises((http.client.IncompleteRead, ConnectionError)):
         read(slow)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_long_reply_arrives_whole(unusual, stream):
+    body = dict(prompt=[9] * 100, n=8, prompt_logprobs=20, max_tokens=1, stream=stream)
+    reply = unusual.ok("/v1/completions", **body)
+    choices = added_up(reply) if stream else reply["choices"]
+    assert len(json.dumps(choices)) > 2**20
+    assert [len(choice["prompt_logprobs"]) for choice in choices] == [100] * 8
 
 
 def test_a_body_that_never_arrives_times_out(unusual):

@@ -79,7 +79,7 @@ def test_bad_requests_are_refused_by_name_and_disturb_nobody(tight, stream):
 
 def test_the_client_sees_the_field(tight):
     with pytest.raises(openai.BadRequestError) as caught:
-        tight.client.completions.create(model="m", prompt="a", top_p=2)
+        tight.client.chat.completions.create(model="m", messages=HELLO, top_p=2)
     assert (caught.value.param, caught.value.type) == ("top_p", "invalid_request_error")
 
 

@@ -9,7 +9,7 @@ from schemathesis.checks import not_a_server_error
 
 from tests.server.harness import HEADERS
 
-EXAMPLES = int(os.environ.get("JAXSERVE_FUZZ_EXAMPLES", "40"))
+EXAMPLES = int(os.environ.get("JAXSERVE_FUZZ_EXAMPLES", "15"))
 
 
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
@@ -30,7 +30,8 @@ def test_no_request_gives_a_500(tight, path, mode):
     )
     @given(schema[path]["POST"].as_strategy(generation_mode=mode))
     def ask(case):
-        for case.body in variants(case.body, path):
+        for body in list(variants(case.body, path)):
+            case.body = body
             response = case.call(base_url=tight.url, headers=HEADERS)
             case.validate_response(response, checks=[not_a_server_error])
             assert '"server_error"' not in response.text

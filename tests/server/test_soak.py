@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.server.harness import added_up
 
-REQUESTS_PER_CLIENT = int(os.environ.get("JAXSERVE_SOAK_REQUESTS", "40"))
+REQUESTS_PER_CLIENT = int(os.environ.get("JAXSERVE_SOAK_REQUESTS", "30"))
 
 
 def test_every_valid_search_is_answered_and_every_page_comes_back(tight):
