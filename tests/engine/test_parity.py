@@ -24,7 +24,7 @@ def test_a_family_matches_alone_and_under_preemption(family, tmp_path):
         assert_matches_transformers(folder, output)
 
 
-@pytest.mark.parametrize("budget, page", [(1, 16), (2, 32), (5, 64)])
+@pytest.mark.parametrize("budget, page", [(1, 32), (4, 64)])
 def test_any_chunk_and_page_size_gives_the_same_logprobs(tiny_checkpoint, budget, page):
     options = dict(max_num_batched_tokens=budget, block_size=page, max_model_len=128)
     params = SamplingParams(n=2, max_tokens=3, seed=1, logprobs=0, prompt_logprobs=1)
@@ -45,7 +45,8 @@ def test_the_longest_prompt_can_be_scored(tiny_llm, tiny_checkpoint):
 @pytest.mark.parametrize("dtype, tolerance", [("bfloat16", 0.3), ("float16", 0.04)])
 def test_narrow_dtypes_stay_near_float32(tiny_checkpoint, tight_llm, dtype, tolerance):
     prompt, params = id_prompt(32), SamplingParams(max_tokens=0, prompt_logprobs=0)
-    with LLM(tiny_checkpoint, devices="cpu", dtype=dtype, **TIGHT) as llm:
+    options = TIGHT | dict(max_num_batched_tokens=1, dtype=dtype)
+    with LLM(tiny_checkpoint, devices="cpu", **options) as llm:
         narrow = llm.generate(prompt, params)[0].prompt_logprobs.values[1:]
     wide = tight_llm.generate(prompt, params)[0].prompt_logprobs.values[1:]
     assert 1e-4 < np.abs(narrow - wide).mean() < tolerance

@@ -1,0 +1,158 @@
+"""Sends mixed requests through a tiny model in a small pool, and checks that nothing is left.
+
+python benchmarks/soak.py [--requests 100000] [--seed 0]
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import json
+import os
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from jaxserve import BeamSearchParams, SamplingParams
+from jaxserve.config import EngineConfig
+from jaxserve.core.request import Request
+from jaxserve.engine import Engine
+
+VOCAB, EOS, IN_ENGINE = 128, 0, 48
+MODEL = dict(
+    model_type="llama",
+    architectures=["LlamaForCausalLM"],
+    vocab_size=VOCAB,
+    hidden_size=16,
+    intermediate_size=16,
+    num_hidden_layers=1,
+    num_attention_heads=1,
+    num_key_value_heads=1,
+    max_position_embeddings=64,
+    eos_token_id=EOS,
+)
+POOL = dict(block_size=16, num_gpu_blocks_override=48, max_num_seqs=64, max_num_batched_tokens=64)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Taken while the engine is idle."""
+
+    requests: int
+    resident_bytes: int
+    python_blocks: int
+    device_bytes: int
+
+
+def build_engine(folder: Path) -> Engine:
+    """Random weights, and a tokenizer whose words are w0, w1 and so on."""
+    (folder / "config.json").write_text(json.dumps(MODEL))
+    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCAB)}, "w1"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    options = dict(POOL, load_format="dummy", devices="cpu", max_logprobs=2, seed=0)
+    return Engine(EngineConfig.from_options(folder, **options))
+
+
+def random_requests(engine: Engine, rng: random.Random) -> list[Request]:
+    """One request, or two with equal prompts. Prompts often start alike."""
+    stem = [rng.randrange(1, 4)] * rng.choice([0, 16, 32])
+    prompt = {"prompt_token_ids": stem + rng.choices(range(VOCAB), k=rng.choice([1, 2, 3, 15]))}
+    words = rng.choice([None, [f"w{rng.randrange(1, VOCAB)}", "w5 w6"]])
+    params: SamplingParams | BeamSearchParams
+    if rng.random() < 0.15:
+        params = BeamSearchParams(rng.randint(2, 4), rng.randint(1, 3), bad_words=words)
+    else:
+        params = SamplingParams(
+            n=rng.choice([1, 1, 2, 4]),
+            max_tokens=rng.randint(0, 4),
+            top_k=rng.choice([0, 20]),
+            bad_words=words,
+            logit_bias=rng.choice([None, {EOS: 4}]),
+            stop=rng.choice([None, "w9"]),
+            logprobs=rng.choice([None, 2]),
+            prompt_logprobs=rng.choice([None, None, 0, 2]),
+        )
+    copies = rng.choice([1, 1, 1, 2])
+    return engine.prepare([prompt] * copies, [params] * copies)
+
+
+def stage(engine: Engine, request: Request) -> str:
+    first = request.sequences[0]
+    if request.unfinished < len(request.sequences):
+        return "partly finished"
+    if first in engine.scheduler.waiting:
+        return "queued" if request.cached_tokens is None else "preempted"
+    return "in prefill" if first.computed < request.prompt.length else "in decode"
+
+
+def send(engine: Engine, count: int, rng: random.Random, endings: Counter[str]) -> None:
+    """Keeps the engine full until `count` requests have ended, aborting some on the way."""
+    while count or engine.busy:
+        for _ in range(IN_ENGINE - engine.stats().requests):
+            if count:
+                requests = random_requests(engine, rng)[:count]
+                engine.add(requests)
+                count -= len(requests)
+        for request in engine.step():
+            if request.finished:
+                (engine.beam_output if request.beams else engine.output)(request)
+                endings[str(request.sequences[0].finish_reason)] += 1
+        for request in engine.scheduler.requests():
+            if rng.random() < 0.015:
+                endings[f"aborted {stage(engine, request)}"] += 1
+                engine.abort(request)
+        engine.scheduler.audit()
+
+
+def soak(engine: Engine, requests: int, seed: int, endings: Counter[str]) -> Iterator[Reading]:
+    """Sends the requests in ten rounds. After each, every page must be free."""
+    rng = random.Random(seed)
+    for part in range(1, 11):
+        send(engine, requests * part // 10 - endings.total(), rng, endings)
+        stats = engine.stats()
+        assert stats.requests == stats.pages_in_use == 0, stats
+        gc.collect()
+        assert not any(type(thing) is Request for thing in gc.get_objects()), "a request lives on"
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        device = sum(array.nbytes for array in jax.live_arrays())
+        yield Reading(endings.total(), resident, sys.getallocatedblocks(), device)
+
+
+def check_flat(readings: list[Reading]) -> None:
+    """The first rounds fill caches. From then on, less than one object may stay for a request."""
+    start, end = readings[2], readings[-1]
+    assert end.device_bytes == start.device_bytes, "device memory grew"
+    assert end.python_blocks - start.python_blocks < (end.requests - start.requests) / 2
+    assert end.resident_bytes - start.resident_bytes < 32 * 2**20, "host memory grew"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=100_000)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        engine = build_engine(Path(folder))
+    engine.runner.programs.warm_up()
+    started, readings, endings = time.perf_counter(), [], Counter[str]()
+    for reading in soak(engine, args.requests, args.seed, endings):
+        print(reading, flush=True)
+        readings.append(reading)
+    print(dict(sorted(endings.items())), engine.stats(), sep="\n")
+    check_flat(readings)
+    print(f"Nothing was left behind ({time.perf_counter() - started:.0f} s).")
+
+
+if __name__ == "__main__":
+    main()
