@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -124,9 +125,14 @@ class Programs:
         The largest go first, so that the allocator cuts the others' memory out of theirs.
         """
         steps = [key for key, program in self.list.items() if program.staging is None]
+
+        # Made on the host: making them on the device would compile a program for each shape.
+        @functools.lru_cache(maxsize=8)
+        def zeros(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+            return jax.device_put(np.zeros(shape, dtype), self.sharding)
+
         for key in sorted(steps, key=self.workspace, reverse=True):
-            # Made on the host: making them on the device would compile a program for each shape.
-            inputs = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.list[key].inputs)
+            inputs = jax.tree.map(lambda x: zeros(x.shape, x.dtype), self.list[key].inputs)
             jax.block_until_ready((self.run(*key, *inputs), self.buffers))
 
     def trace(self, key: Key) -> jax.stages.Traced:
