@@ -103,7 +103,7 @@ def test_jax_is_shown_only_the_cards_asked_for(monkeypatch, asked, visible):
     monkeypatch.delenv("XLA_PYTHON_CLIENT_ALLOCATOR", raising=False)
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "the caller's")
     monkeypatch.setattr(jax, "local_devices", local_devices)
-    assert devices.choose_device(asked) is Gpu
+    assert devices.local_devices(asked) == [Gpu]
     assert seen["jax_cuda_visible_devices"] == visible
     assert seen["XLA_PYTHON_CLIENT_ALLOCATOR"] == "cuda_async"
     assert seen["XLA_PYTHON_CLIENT_PREALLOCATE"] == "the caller's"
@@ -120,6 +120,6 @@ def test_an_allocator_that_defeats_sleep_is_reported(llm, old, monkeypatch):
         patch.setattr(llm._engine.runner, "card", PoollessCard(None))
         llm.sleep()
     with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"sleep_mode.*cuda_async"):
-        patch.setattr(runner, "Card", PoollessCard)
+        patch.setattr(cuda, "Card", PoollessCard)
         patch.setattr(runner.Geometry, "on_gpu", True)
         LLM(old, devices="cpu", enable_sleep_mode=True)
