@@ -28,7 +28,13 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._engine = Engine(EngineConfig.from_options(model, **options))
+        config = EngineConfig.from_options(model, **options)
+        if config.spans_processes:
+            raise ValueError(
+                "distributed_executor_backend works with LLM only, since requests that come at any "
+                "time cannot be scheduled alike on all ranks; let one process drive the devices"
+            )
+        self._engine = Engine(config)
         self._thread = EngineThread(self._engine)
         self._close = weakref.finalize(self, self._thread.close)
 

@@ -15,6 +15,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "load_format": ("auto", "dummy", "orbax"),
     "block_size": (16, 32, 64),
     "logprobs_mode": ("raw_logprobs", "temperature_logprobs", "processed_logprobs"),
+    "distributed_executor_backend": ("external_launcher",),
     "attention_kernel": ("auto", "hopper", "ampere", "xla"),
 }
 _RANGES = {
@@ -28,6 +29,8 @@ _RANGES = {
     "max_logprobs": (0, 1024),
     "max_image_pixels": (1, 2**31),
     "tensor_parallel_size": (1, 1024),
+    "distributed_port": (1, 65535),
+    "distributed_timeout_seconds": (1, 10**6),
 }
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
@@ -64,6 +67,11 @@ class EngineConfig:
     enable_sleep_mode: bool = _option(False, "check at start-up that sleep can free GPU memory")
     tensor_parallel_size: int = _option(1, "devices that share the model")
     devices: str | Sequence[int] | None = _option(None, "cpu, gpu, or the numbers of GPUs")
+    distributed_executor_backend: str | None = _option(
+        None, "external_launcher: each rank of torchrun or the like drives one device"
+    )
+    distributed_port: int | None = _option(None, "where those ranks meet; not MASTER_PORT itself")
+    distributed_timeout_seconds: int = _option(600, "how long a rank waits for the others")
     skip_tokenizer_init: bool = _option(False, "work on token ids alone")
     limit_mm_per_prompt: Mapping[str, int] | None = _option(
         None, 'most images and videos in a prompt, as in {"image": 4, "video": 0}'
@@ -98,11 +106,18 @@ class EngineConfig:
                 object.__setattr__(self, field.name, _checked(field.name, str(field.type), value))
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
             raise ValueError("give kv_cache_memory_bytes or num_gpu_blocks_override, not both")
-        if isinstance(self.devices, tuple) and len(self.devices) != self.tensor_parallel_size:
-            raise ValueError(
-                f"devices={list(self.devices)} must name as many GPUs as "
-                f"tensor_parallel_size={self.tensor_parallel_size}"
+        launched, size = self.distributed_executor_backend, self.tensor_parallel_size
+        if isinstance(self.devices, tuple) and len(self.devices) != (1 if launched else size):
+            wanted = (
+                "this rank's GPU" if launched else f"as many GPUs as tensor_parallel_size={size}"
             )
+            raise ValueError(f"devices={list(self.devices)} must name {wanted}")
+        if self.distributed_port and not launched:
+            raise ValueError("distributed_port needs distributed_executor_backend")
+
+    @property
+    def spans_processes(self) -> bool:
+        return bool(self.distributed_executor_backend) and self.tensor_parallel_size > 1
 
 
 def _checked(name: str, kind: str, value: Any) -> Any:

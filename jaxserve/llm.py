@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from jaxserve.config import EngineConfig
 from jaxserve.core.request import Request
 from jaxserve.engine import Engine
+from jaxserve.group import GroupEngine
 from jaxserve.inputs import PromptType
 from jaxserve.lifecycle import Adapter, Weights
 from jaxserve.models.config import ModelConfig
@@ -31,7 +32,8 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._engine = Engine(EngineConfig.from_options(model, **options))
+        config = EngineConfig.from_options(model, **options)
+        self._engine = GroupEngine(config) if config.spans_processes else Engine(config)
         self._lock = EngineLock()
 
     def generate(

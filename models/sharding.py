@@ -9,7 +9,7 @@ import math
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from jaxserve.models.config import ModelConfig
 
@@ -36,12 +36,18 @@ def split(mesh: Mesh, axis: int | None) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*([] if axis is None else [None] * axis + [AXIS])))
 
 
-def place(array: np.ndarray, sharding: Sharding | None) -> jax.Array:
-    """Sends each of this process's devices its own slice, and no more."""
+def place(array: np.ndarray | jax.Array, sharding: Sharding | None) -> jax.Array:
+    """Sends each of this process's devices its own slice, and involves no other process."""
     if sharding is None or sharding.is_fully_addressable:
         return jax.device_put(array, sharding)
-    # `device_put` would first compare the array with that of every other process.
-    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+    # `device_put` would wait for every process, to compare arrays. Each has one device.
+    ((device, index),) = sharding.addressable_devices_indices_map(array.shape).items()
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        own = array.addressable_data(0)  # a weight that is being parked, or brought back
+    else:
+        own = array if sharding.is_fully_replicated else array[index]
+    own = jax.device_put(own, SingleDeviceSharding(device, memory_kind=sharding.memory_kind))
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, [own])
 
 
 # For use inside a program

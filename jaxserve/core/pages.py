@@ -31,6 +31,10 @@ class PagePool:
     def available(self) -> int:
         return len(self._blank) + len(self._idle)
 
+    def free_pages(self) -> tuple[list[int], list[int]]:
+        """Those that are blank and those that are cached, in the order that decides their reuse."""
+        return list(self._blank), list(self._idle)
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 

@@ -82,7 +82,8 @@ def forward(
     if geometry.model.vision:
         x = jnp.where(batch.is_image[:, None] > 0, hidden[:size], x)
     x, caches = run_trunk(geometry, model, x, batch, caches)
-    return caches, history, hidden.at[:size].set(x), None
+    # Not `.at[:size]`, which crashes jaxlib 0.11's partitioner when that is all of `hidden`.
+    return caches, history, jax.lax.dynamic_update_slice(hidden, x, (0, 0)), None
 
 
 def run_trunk(

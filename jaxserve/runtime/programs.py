@@ -20,6 +20,7 @@ from jaxserve.runtime.compile_cache import ExecutableCache
 
 GPU_COMPILER_OPTIONS: dict[str, Any] = {
     # cuBLAS's first choice of kernel is as fast as any that a search finds, and takes no time.
+    # With no search, the ranks of a group also compile alike, and so draw the same tokens.
     "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_autotune_level": 0,
     # Otherwise every layer reads the step's input where it lies, and since that moves from step to
@@ -164,7 +165,9 @@ class Programs:
             on_gpu = self.mesh.local_devices[0].platform == "gpu"
             with _LOWERING:
                 lowered = self.trace(key).lower()
-            return lowered.compile(GPU_COMPILER_OPTIONS if on_gpu else None)
+            # By default processes share out the tuning, and wait for one that hit the cache.
+            alone = {"xla_gpu_shard_autotuning": False} if self.mesh.is_multi_process else {}
+            return lowered.compile(GPU_COMPILER_OPTIONS | alone if on_gpu else None)
 
         return self._cache.get(f"{key[0]}_{key[1]}", compile) if self._cache else compile()
 

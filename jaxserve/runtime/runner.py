@@ -20,6 +20,7 @@ from jaxserve.runtime.compile_cache import ExecutableCache, enable_jax_cache
 from jaxserve.runtime.cuda import Cards
 from jaxserve.runtime.devices import KEPT_BY_JAX, choose_mesh
 from jaxserve.runtime.geometry import Geometry, bucket
+from jaxserve.runtime.launcher import group_mesh
 from jaxserve.runtime.memory import Planner
 from jaxserve.runtime.model_programs import buffer_shapes, model_programs
 from jaxserve.runtime.programs import Programs
@@ -70,7 +71,10 @@ class Runner:
         """Plans the memory, refusing what cannot fit. Nothing is loaded until `start`."""
         self.config, self.checkpoint = config, checkpoint
         check_size(checkpoint.config, config.tensor_parallel_size)
-        mesh = choose_mesh(config.devices, config.tensor_parallel_size)
+        if config.distributed_executor_backend:
+            mesh = group_mesh(config)
+        else:
+            mesh = choose_mesh(config.devices, config.tensor_parallel_size)
         geometry = Geometry.resolve(config, checkpoint, mesh)
         self.blueprint = weights.build(geometry.model, geometry.dtype, mesh)
         self.card = Cards(mesh.local_devices) if geometry.on_gpu else None

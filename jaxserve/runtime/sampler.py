@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxserve.core.constraints import EDITS_PER_ROW
 from jaxserve.core.plan import Chunk
+from jaxserve.models.sharding import place
 from jaxserve.ops.logits import Logits
 from jaxserve.ops.sampling import SHORTLIST
 from jaxserve.runtime.batch import page_table
@@ -92,7 +93,7 @@ class Draws:
 
     def launch(self) -> Drawn:
         """Launches the stages that follow the forward program."""
-        self.packed = jax.device_put(self.packed, self.programs.sharding)  # once, for all of them
+        self.packed = place(self.packed, self.programs.sharding)  # once, for all of them
         raw, reach = self._run("head", self.packed)
         logits = self._process(self._mask(self._penalize(self._edit(raw))))
         reach = self._filter(logits, reach)
@@ -180,7 +181,7 @@ class Draws:
                     values[:] = result
             except Exception as error:
                 self.errors[row] = f"a logits processor raised {type(error).__name__}: {error}"
-        return jax.device_put(Logits(blocks, blocks.max(axis=-1)), self.programs.sharding)  # type: ignore[arg-type]
+        return Logits(*(place(x, self.programs.sharding) for x in (blocks, blocks.max(axis=-1))))
 
     def _filter(self, logits: Logits, reach: jax.Array) -> jax.Array:
         """Top-k, then top-p. Which method serves a row depends on that row alone."""

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxserve.models.sharding import place, split
+
 _TORCH_FLOATS = ("torch.bfloat16", "torch.float16", "torch.float32", "torch.float64")
 _ALIGNMENT = 64  # A view into a flat parameter can start anywhere, which XLA's kernels forbid.
 
@@ -42,6 +44,10 @@ def to_host(tensor: Any, dtype: np.dtype) -> np.ndarray:
         flat = tensor.detach().to("cpu", getattr(torch, dtype.name)).contiguous().view(-1)
         return flat.view(torch.uint8).numpy().view(dtype).reshape(tuple(tensor.shape))
     if isinstance(tensor, jax.Array):
+        if not (tensor.is_fully_addressable or tensor.is_fully_replicated):
+            # Every process that holds a part of it must be making this call.
+            whole = split(tensor.sharding.mesh, None)  # type: ignore[attr-defined]
+            tensor = jax.jit(_same, out_shardings=whole)(tensor)
         # An array keeps its host copy once it has been read, so it is read through an alias.
         shards = [shard.data for shard in tensor.addressable_shards]
         tensor = jax.make_array_from_single_device_arrays(tensor.shape, tensor.sharding, shards)
@@ -57,11 +63,13 @@ def to_device(tensor: Any, dtypes: Sequence[np.dtype], sharding: jax.sharding.Sh
     device = min(local, key=lambda device: device.id)
     if _is_torch(tensor) and tensor.is_cuda and device.platform == "gpu":
         tensor = _borrow(tensor, dtypes[0], device.local_hardware_id)
+    if isinstance(tensor, jax.Array) and not tensor.is_fully_addressable:
+        tensor = to_host(tensor, dtypes[0])
     # The memory plan has room for a copy in the first dtype only.
     is_here = isinstance(tensor, jax.Array) and tensor.devices() == sharding.device_set
     if not isinstance(tensor, jax.Array) or tensor.dtype not in (dtypes if is_here else dtypes[:1]):
         tensor = to_host(tensor, dtypes[0])
-    return jax.device_put(tensor, sharding)
+    return place(tensor, sharding)
 
 
 def _borrow(tensor: Any, dtype: np.dtype, card: int) -> jax.Array:
@@ -71,6 +79,10 @@ def _borrow(tensor: Any, dtype: np.dtype, card: int) -> jax.Array:
         if tensor.data_ptr() % _ALIGNMENT:
             tensor = tensor.clone()
         return jnp.from_dlpack(tensor)
+
+
+def _same(array: jax.Array) -> jax.Array:
+    return array
 
 
 def _is_torch(tensor: Any) -> bool:

@@ -1,0 +1,169 @@
+"""An engine that is one rank of a group, each with its own process and its own device.
+
+No rank leads. All of them plan the same steps, because they were given the same requests and the
+scheduler never looks at a clock. So all that this adds is to check that they were, and to put a
+limit on every wait.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxserve.config import EngineConfig
+from jaxserve.core.request import Request
+from jaxserve.engine import Engine
+from jaxserve.errors import EngineDeadError
+from jaxserve.intake import Params
+from jaxserve.lifecycle import Adapter, Lifecycle
+from jaxserve.models import orbax_format
+from jaxserve.models.sharding import split
+from jaxserve.runtime.launcher import deadline, group_mesh, out_of_step
+from jaxserve.runtime.tensors import to_host
+
+# What a roll call compares, and how to speak of a difference.
+_DIFFERENCES = (
+    "made another call than",
+    "has other prompts, parameters, options or hardware than",
+    "has slept, reset its cache or loaded weights differently from",
+)
+
+
+class GroupEngine(Engine):
+    def __init__(self, config: EngineConfig) -> None:
+        self.config, self.mesh, self.dead = config, group_mesh(config), False
+        # Paths and card numbers may differ from host to host.
+        options = dataclasses.replace(config, model="-", tokenizer=None, devices=None)
+        self._agree("start", (options, jax.__version__, self.mesh.local_devices[0].device_kind))
+        if config.seed is None:
+            seed = self.exchange("a seed", secrets.token_bytes(8))[0]
+            config = dataclasses.replace(config, seed=int.from_bytes(seed))
+        with deadline(config, "the group to load the model"):
+            super().__init__(config)
+        self.lifecycle = _GroupLifecycle(self)
+        geometry = self.runner.geometry
+        self._agree("ready", (geometry.model, geometry.pages, geometry.kernel))
+
+    def prepare(self, prompts: Sequence[Any], params: Sequence[Params]) -> list[Request]:
+        try:
+            return super().prepare(prompts, params)
+        except ValueError as error:
+            self._agree("generate", type(error))  # in case the others found nothing wrong
+            raise
+
+    def add(self, requests: Iterable[Request]) -> None:
+        requests = list(requests)
+        self.roll_call("generate", [_described(request) for request in requests])
+        super().add(requests)
+
+    def step(self) -> list[Request]:
+        with self._in_step("the group to finish a step"):
+            return super().step()
+
+    def abort(self, request: Request) -> None:
+        if self.busy:
+            self._fall_out()  # interrupted between two steps, while the others go on
+        super().abort(request)
+
+    def _recover(self, error: BaseException) -> None:
+        """One rank cannot start afresh alone."""
+        self.in_flight = None
+        self.scheduler.reset("error")
+
+    def close(self) -> None:
+        if not out_of_step.is_set():  # Freeing waits for the device, which may be stuck.
+            super().close()
+
+    def roll_call(self, call: str, arguments: object = None) -> None:
+        """Returns once every rank has made this call, with the same history behind it."""
+        life = self.lifecycle
+        history = life.version, sorted(life.asleep), self.scheduler.pool.free_pages()
+        self._agree(call, arguments, history)
+
+    def _agree(self, call: str, arguments: object, history: object = None) -> None:
+        if self.dead:
+            raise EngineDeadError("the engine has been closed, or has failed; build a new one")
+        parts = (repr(part).encode(errors="replace") for part in (call, arguments, history))
+        digests = b"".join(hashlib.blake2b(part, digest_size=8).digest() for part in parts)
+        first, *others = self.exchange(f"the group to call {call}", digests)
+        leader, *ranks = (device.process_index for device in self.mesh.devices)
+        for rank, other in zip(ranks, others, strict=True):
+            for at, difference in zip((0, 8, 16), _DIFFERENCES, strict=True):
+                if other[at : at + 8] != first[at : at + 8]:
+                    self.dead = True
+                    raise EngineDeadError(
+                        f"in {call}, rank {rank} {difference} rank {leader}; the ranks of a "
+                        "group must make the same calls with the same arguments"
+                    )
+
+    def exchange(self, awaited: str, message: bytes) -> list[bytes]:
+        """Every rank's message, of at most 24 bytes. One shape serves all, so any two calls meet."""
+        row = np.frombuffer(message.ljust(24, b"\0"), np.uint8)[None]
+        with self._in_step(awaited):
+            shape = (self.mesh.size, row.size)
+            rows = jax.make_array_from_callback(shape, split(self.mesh, 0), lambda _: row)
+            return [row.tobytes()[: len(message)] for row in to_host(rows, row.dtype)]
+
+    @contextlib.contextmanager
+    def _in_step(self, awaited: str) -> Iterator[None]:
+        """For work that the ranks do together, which none can finish if one does not."""
+        try:
+            with deadline(self.config, awaited):
+                yield
+        except BaseException as error:
+            self._fall_out()
+            if not isinstance(error, Exception):
+                raise
+            raise EngineDeadError(
+                f"rank {jax.process_index()} failed, or lost another, while waiting for {awaited}; "
+                f"start all ranks again ({error})"
+            ) from error
+
+    def _fall_out(self) -> None:
+        self.dead = True
+        out_of_step.set()
+
+
+class _GroupLifecycle(Lifecycle):
+    """Reading a weight gathers it from the group. Writing one, and sleep, involve no other rank."""
+
+    engine: GroupEngine
+
+    def merge_lora(self, adapter: Adapter, config: Any) -> int:
+        self.engine.roll_call("merge_lora", adapter is None)
+        with deadline(self.engine.config, "the group to merge an adapter"):
+            return super().merge_lora(adapter, config)
+
+    def read_weights(self) -> dict[str, np.ndarray]:
+        self.engine.roll_call("get_weights")
+        with deadline(self.engine.config, "the group to gather the weights"):
+            return super().read_weights()
+
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """The first rank writes."""
+        weights, failure = self.read_weights(), None
+        if self.engine.mesh.devices[0].process_index == jax.process_index():
+            folder = Path(path).expanduser()
+            try:
+                files = self.engine.checkpoint.settings(self.engine.config.tokenizer)
+                orbax_format.save(folder, files, weights)
+            except Exception as error:
+                failure = error
+        if self.engine.exchange("the checkpoint to be written", bytes([bool(failure)]))[0][0]:
+            raise failure or ValueError(f"the group's first rank could not save to {path}")
+
+
+def _described(request: Request) -> tuple[Any, ...]:
+    """All that decides a request's steps, in a form that equal requests print alike."""
+    params = vars(request.params) | {"logits_processors": bool(request.params.logits_processors)}
+    keys = [seq.random_key for seq in request.sequences]
+    return request.prompt.fingerprint(), params, keys, request.beams and request.beams.params
