@@ -106,7 +106,7 @@ class GroupEngine(Engine):
                     )
 
     def exchange(self, awaited: str, message: bytes) -> list[bytes]:
-        """Every rank's message, of at most 24 bytes. One shape serves all, so any two calls meet."""
+        """Every rank's message, of at most 24 bytes. With one shape, any two calls can meet."""
         row = np.frombuffer(message.ljust(24, b"\0"), np.uint8)[None]
         with self._in_step(awaited):
             shape = (self.mesh.size, row.size)

@@ -42,6 +42,7 @@ def place(array: np.ndarray | jax.Array, sharding: Sharding | None) -> jax.Array
         return jax.device_put(array, sharding)
     # `device_put` would wait for every process, to compare arrays. Each has one device.
     ((device, index),) = sharding.addressable_devices_indices_map(array.shape).items()
+    own: np.ndarray | jax.Array
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         own = array.addressable_data(0)  # a weight that is being parked, or brought back
     else:

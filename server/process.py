@@ -71,7 +71,7 @@ def serve(host: str, port: int, settings: Settings, engine_options: dict[str, An
                 service.defaults,
             )
         server = _Server(service)
-        _prepare_interpreter(service)
+        prepare_interpreter(service)
         for stop in (signal.SIGTERM, signal.SIGINT):
             # Having drained, uvicorn raises the signal again, which would kill the process.
             signal.signal(stop, server.handle_exit)
@@ -92,7 +92,7 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _prepare_interpreter(service: Service) -> None:
+def prepare_interpreter(service: Service) -> None:
     if codec := service.engine.codec:
         # The first chat would otherwise import transformers, and hold up every stream meanwhile.
         hello = [{"role": "user", "content": "Hello"}]

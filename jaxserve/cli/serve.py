@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import os
 from pathlib import Path
 
@@ -44,6 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--enable-log-requests", action="store_true", help="log prompts and their options")
     add("--enable-rl-routes", action="store_true", help="let clients sleep it and load weights")
     add("--weights-folder", type=Path, help="where /load_weights may read from (default: nowhere)")
+    add("--replicas", type=int, metavar="N", help="serve from N engines, through Ray Serve")
+    add("--ray-address", help="the cluster for the replicas (default: a private one on this host)")
     for name, text in _LIMITS.items():
         default = getattr(Settings, name)
         flag, text = f"--{name.replace('_', '-')}", f"{text} (default: {default})"
@@ -75,7 +78,15 @@ def run(args: argparse.Namespace) -> None:
         weights_folder=args.weights_folder and args.weights_folder.resolve(),
         **{name: getattr(args, name) for name in _LIMITS},
     )
-    serve(args.host, args.port, settings, {"model": args.model, **options.engine_options(args)})
+    engine = options.engine_options(args)
+    if args.replicas is None and args.ray_address is None:
+        return serve(args.host, args.port, settings, {"model": args.model, **engine})
+    if not importlib.util.find_spec("ray"):
+        raise ValueError("--replicas and --ray-address need Ray; install jaxserve[ray]")
+    from jaxserve.integrations.ray_serve import serve_replicas
+
+    where = args.replicas, args.ray_address
+    serve_replicas(args.host, args.port, settings, args.model, engine, *where)
 
 
 def read_template(given: str | None) -> str | None:
