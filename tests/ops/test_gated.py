@@ -39,7 +39,7 @@ def test_is_right_in_the_interpreter():
     "rows, width, inner, dtype",
     [
         (256, 1536, 8960, jnp.bfloat16),
-        (1000, 576, 1544, jnp.bfloat16),
+        (1000, 576, 1600, jnp.bfloat16),
         (3072, 64, 4096, jnp.float16),
     ],
 )
