@@ -30,7 +30,7 @@ class Tiles(NamedTuple):
 
 
 def supports(width: int, inner: int) -> bool:
-    return width % DEPTH == 0 and inner % 8 == 0 and inner >= 256
+    return width % DEPTH == 0 and inner % 64 == 0 and inner >= 256
 
 
 def choose_tiles(rows: int, inner: int, multiprocessors: int) -> Tiles:
