@@ -81,13 +81,14 @@ def test_an_answer_can_be_continued(smol):
     assert chat(smol, begun, extra_body=options).message.content == " is Paris."
 
 
-def test_beam_search(smol):
-    def best(penalty):
-        options = dict(use_beam_search=True, length_penalty=penalty)
-        return chat(smol, n=3, max_tokens=24, extra_body=options).message.content
+def test_beam_search_weighs_length(tight):
+    def best_length(penalty):
+        options = dict(use_beam_search=True, length_penalty=penalty, return_token_ids=True)
+        return len(
+            chat(tight, n=3, max_tokens=12, stop=list("aeiou"), extra_body=options).token_ids
+        )
 
-    assert best(1) == ANSWER
-    assert best(2).endswith("historical landmarks")
+    assert best_length(-5) < best_length(5)
 
 
 def test_json_replies(smol):
