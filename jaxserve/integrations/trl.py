@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from accelerate.utils import gather_object
 from accelerate.utils.memory import clear_device_cache
 
 from jaxserve.llm import LLM
@@ -38,11 +39,12 @@ class Rollouts:
         """TRL has repeated each prompt already, so each gets one completion."""
         params = self._params(trainer)
         inputs: list[Any] = [_engine_prompt(prompt, trainer) for prompt in prompts]
+        inputs, own = self._pooled(inputs, trainer.accelerator.process_index)
         try:
             self._wake("weights")
             self.llm.load_weights(merged_weights(trainer.accelerator.unwrap_model(trainer.model)))
             self._wake("kv_cache")
-            outputs = self.llm.generate(inputs, params, use_tqdm=False)
+            outputs = self.llm.generate(inputs, params, use_tqdm=False)[own]
         finally:
             if self.sleep:
                 self.llm.sleep(level=2)
@@ -57,6 +59,16 @@ class Rollouts:
                 for s in samples
             ],
         }
+
+    def _pooled(self, inputs: list[Any], rank: int) -> tuple[list[Any], slice]:
+        """The prompts of all the ranks that share this engine, and which of them are this one's."""
+        config = self.llm._engine.config
+        if not config.spans_processes:
+            return inputs, slice(None)
+        size = config.tensor_parallel_size
+        by_rank = gather_object([inputs])[rank - rank % size :][:size]
+        start = sum(map(len, by_rank[: rank % size]))
+        return [prompt for part in by_rank for prompt in part], slice(start, start + len(inputs))
 
     def _wake(self, tag: str) -> None:
         if self.llm.is_sleeping():
