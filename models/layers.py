@@ -24,14 +24,19 @@ def project(
     if len(x) == 1 and dtype not in (None, x.dtype):
         # For a lone row XLA would first widen the whole weight, in device memory.
         return project(jnp.pad(x, ((0, 7), (0, 0))), weight, bias, dtype)[:1]
-    y = jax.lax.dot_general(
-        x,
-        weight.reshape(-1, weight.shape[-1]),
-        (((1,), (1,)), ((), ())),
-        # A GPU would otherwise round float32 inputs to ten bits.
-        precision="highest" if x.dtype == jnp.float32 else None,
-        preferred_element_type=dtype,
-    )
+    matrix = weight.reshape(-1, weight.shape[-1])
+    if len(x) == 1 and len(matrix) <= 2048 and x.dtype != jnp.float32:
+        # With so few outputs cuBLAS leaves most of a GPU idle, and a plain sum does not.
+        y = (x.astype(jnp.float32) * matrix.astype(jnp.float32)).sum(axis=1)[None].astype(x.dtype)
+    else:
+        y = jax.lax.dot_general(
+            x,
+            matrix,
+            (((1,), (1,)), ((), ())),
+            # A GPU would otherwise round float32 inputs to ten bits.
+            precision="highest" if x.dtype == jnp.float32 else None,
+            preferred_element_type=dtype,
+        )
     if bias is not None:
         y += bias.get_value().reshape(-1)
     return y.reshape(len(x), *weight.shape[:-1])

@@ -24,7 +24,7 @@ from jaxserve.ops.logits import BLOCK
 
 # A step is padded to the next bucket. Up to about 128 tokens a GPU is busy reading weights and
 # padding is nearly free; past that it costs in proportion. A CPU compiles slowly, so it gets few.
-_GPU_TOKENS = (16, 64, 128, 256, 512, 1024, 2048, 3072, 4096, 6144, 8192)
+_GPU_TOKENS = (16, 128, 256, 512, 1024, 2048, 4096, 6144, 8192)
 _GPU_BURSTS = (1, 16, 64, 128, 192, 256, 384, 512, 768, 1024, 2048)
 _GPU_ROWS = (8, 64, 128, 256, 512, 1024, 2048)
 _CPU_TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
