@@ -48,7 +48,7 @@ def place(array: np.ndarray | jax.Array, sharding: Sharding | None) -> jax.Array
     else:
         own = array if sharding.is_fully_replicated else array[index]
     own = jax.device_put(own, SingleDeviceSharding(device, memory_kind=sharding.memory_kind))
-    return jax.make_array_from_single_device_arrays(array.shape, sharding, [own])
+    return jax.make_array_from_single_device_arrays(array.shape, sharding, [own])  # type: ignore[list-item]
 
 
 # For use inside a program

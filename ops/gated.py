@@ -61,7 +61,7 @@ def gated_product(
     band = max(size for size in range(1, BAND + 1) if down % size == 0)
     teams = min(multiprocessors // pair, down * across)
     stages = min(8, (_SHARED_BYTES // 2 - workers * 64 * columns) // ((tall + 2 * columns) * DEPTH))
-    paired = {"collective_axes": "member"} if pair > 1 else {}
+    paired: dict[str, Any] = {"collective_axes": "member"} if pair > 1 else {}
 
     def gated(
         x: Any, weight: Any, out: Any, xs: Any, ws: Any, staging: Any, full: Any, empty: Any
@@ -147,7 +147,7 @@ def gated_product(
         if pair > 1
         else plgpu.Barrier
     )
-    cluster = {"cluster": (pair,), "cluster_names": ("member",)} if pair > 1 else {}
+    cluster: dict[str, Any] = {"cluster": (pair,), "cluster_names": ("member",)} if pair > 1 else {}
     return plgpu.kernel(
         gated,
         out_type=jax.ShapeDtypeStruct((rows, inner), x.dtype),

@@ -11,7 +11,7 @@ import numpy as np
 from jaxserve.core.pages import PagePool
 from jaxserve.core.plan import NO_TOKEN_LEFT, Chunk, Plan, Result, Scoring
 from jaxserve.core.prefix_cache import CachedPage
-from jaxserve.core.request import Request, Sequence, ending, is_uneventful
+from jaxserve.core.request import Ending, Request, Sequence, ending, is_uneventful
 from jaxserve.outputs import table_width
 
 
@@ -259,7 +259,8 @@ class Scheduler:
 
     def _commit_tokens(self, seq: Sequence, result: Result, row: int) -> None:
         request, tokens, output = seq.request, result.tokens[row], seq.output
-        before, end = len(output), None
+        before = len(output)
+        end: Ending | None = None
         if request.max_tokens == 0:
             end = ("length", None) if tokens else None
         elif is_uneventful(request, tokens, before):

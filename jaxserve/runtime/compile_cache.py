@@ -53,8 +53,9 @@ class ExecutableCache:
         """A cache that cannot be read or written costs time, and nothing else."""
         file = self._folder / name
         try:
+            code, inputs, outputs = pickle.loads(file.read_bytes())
             return serialize_executable.deserialize_and_load(
-                *pickle.loads(file.read_bytes()), self._devices[0].client, self._devices
+                code, inputs, outputs, self._devices[0].client, self._devices
             )
         except FileNotFoundError:
             pass

@@ -38,6 +38,8 @@ def test_is_right_in_the_interpreter():
 @pytest.mark.parametrize(
     "rows, width, inner, dtype",
     [
+        (1, 1536, 8960, jnp.bfloat16),
+        (192, 1536, 8960, jnp.bfloat16),
         (256, 1536, 8960, jnp.bfloat16),
         (1000, 576, 1600, jnp.bfloat16),
         (3072, 64, 4096, jnp.float16),
