@@ -10,9 +10,7 @@ from jaxserve import LLM, SamplingParams
 from jaxserve.errors import EngineDeadError
 from tests.engines import TIGHT, id_prompt
 
-OPTIONS = dict(
-    TIGHT, max_num_batched_tokens=4, decode_steps=4, devices="cpu", skip_tokenizer_init=True
-)
+OPTIONS = dict(TIGHT, max_num_batched_tokens=4, devices="cpu", skip_tokenizer_init=True)
 PARAMS = SamplingParams(n=4, max_tokens=20, ignore_eos=True, logprobs=0)
 
 
@@ -45,6 +43,7 @@ def main(scenario, model, new, folder):
         distributed_executor_backend="external_launcher",
         distributed_port=int(os.environ["TEST_PORT"]),
         distributed_timeout_seconds=int(os.environ["TEST_TIMEOUT"]),
+        decode_steps=4 if rank >= 2 else 1,  # the second group decodes as a GPU does
         **OPTIONS,
     )
     if scenario == "die":
@@ -54,7 +53,7 @@ def main(scenario, model, new, folder):
                 os.kill(os.getpid(), 9)
             return logits
 
-        llm.generate(id_prompt(4), SamplingParams(ignore_eos=True, logits_processors=[die]), False)
+        llm.generate(id_prompt(1), SamplingParams(ignore_eos=True, logits_processors=[die]), False)
         time.sleep(600)
 
     found = dict(seeded=train(llm, rank // 2, new), unseeded=rollouts(llm, 0, seed=None))
