@@ -71,7 +71,7 @@ class Prompt:
     positions: np.ndarray | None = None  # [axes, length], if they are not 0, 1, 2...
     identity: np.ndarray | None = None  # [length] int64, if ids alone do not tell prompts apart
     scores: PromptScores | None = None
-    sequences: int = 0  # how many continue it
+    sequences: int = 0  # how many have yet to finish
     leader: Sequence | None = None  # a running one, from whose pages the others can fork
     keys: list[bytes] = field(default_factory=list)  # of its full pages, once it is admitted
 

@@ -320,6 +320,9 @@ class Scheduler:
         seq.finish_reason, seq.stop_reason = reason, detail
         seq.request.unfinished -= 1
         self._release(seq)
+        seq.prompt.sequences -= 1
+        if not seq.prompt.sequences:
+            seq.prompt.images = ()  # pixels are too large to wait for the garbage collector
 
     def _preempt(self, sequences: list[Sequence]) -> None:
         for seq in reversed(sequences):

@@ -1,10 +1,12 @@
 """Tiny Qwen2-VL and Qwen2.5-VL through the whole engine, against transformers."""
 
 import base64
+import gc
 import io
 import json
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -287,3 +289,21 @@ def test_the_benchmark_compares_images_with_text(tmp_path):
     only = "--only=vision_rollout,vision_rollout_text"
     main(["bench", str(folder), only, "--shrink=256", "--passes=1", f"--out={out}", *flags])
     assert [json.loads(line)["tokens"] for line in out.read_text().splitlines()] == [32 * 4 * 2] * 2
+
+
+def test_pixels_are_freed_without_the_garbage_collector(llm):
+    engine = llm._engine
+    prompt = {
+        "prompt_token_ids": [9, START, IMAGE, END, 9],
+        "multi_modal_data": {"image": IMAGES[1]},
+    }
+    requests = engine.prepare([prompt] * 2, [SamplingParams(n=2, max_tokens=2)] * 2)
+    span = weakref.ref(requests[0].prompt.images[0])
+    gc.disable()
+    try:
+        engine.add(requests)
+        while engine.busy:
+            engine.step()
+        assert span() is None
+    finally:
+        gc.enable()
