@@ -1,4 +1,4 @@
-"""Times a whole decoding step against its floor, by sequences and by context, and the host's part.
+"""Times the decoding of one token a sequence against its floor, by sequences and by context.
 
 python benchmarks/step.py [--shape 7b] [--gpu-memory-utilization 0.4]
 """
@@ -18,14 +18,14 @@ STEPS = 40
 # (prompts, samples of each, context)
 CASES = [
     *((prompts, 1, 512) for prompts in (1, 8, 32, 64, 128, 256)),
-    *((1, 1, context) for context in (1024, 4096, 16384, 32768 - 2 * STEPS)),
+    *((1, 1, context) for context in (1024, 4096, 16384, 32000)),
     (32, 8, 1024),
     (32, 8, 4096),
 ]
 
 
 def time_steps(llm: LLM, prompts: int, n: int, context: int) -> tuple[float, float]:
-    """Median seconds of a step, and of the host's work in it, sampling as GRPO does."""
+    """Median seconds a token, and the host's work in that, sampling as GRPO does."""
     engine = llm._engine
     params = SamplingParams(n=n, top_k=50, top_p=0.9, logprobs=0, max_tokens=None, ignore_eos=True)
     ids = np.random.default_rng().integers(1000, size=(prompts, context))
@@ -47,18 +47,20 @@ def time_steps(llm: LLM, prompts: int, n: int, context: int) -> tuple[float, flo
     for request in requests:
         engine.abort(request)
     engine.drain()
-    return statistics.median(steps), statistics.median(host)
+    burst = engine.runner.geometry.decode_steps
+    return statistics.median(steps) / burst, statistics.median(host) / burst
 
 
 def report(llm: LLM, shape: str) -> None:
     costs, plan = Costs(shape), llm.memory_plan
-    print("prompts  samples  context   step ms  floor ms   host ms")
+    tokens = STEPS * llm._engine.runner.geometry.decode_steps
+    print("prompts  samples  context  token ms  floor ms   host ms")
     for prompts, n, context in CASES:
-        if prompts * (context + n * 3 * STEPS) > plan.pages * plan.page_size:
+        if prompts * (context + n * 1.5 * tokens) > plan.pages * plan.page_size:
             print(f"{prompts:>7}  {n:>7}  {context:>7}   too large for the KV pages")
             continue
         step, host = time_steps(llm, prompts, n, context)
-        floor = costs.decode(prompts * n, prompts * (context + n * STEPS / 2))
+        floor = costs.decode(prompts * n, prompts * (context + n * tokens / 2))
         times = "".join(f"{seconds * 1e3:10.2f}" for seconds in (step, floor, host))
         print(f"{prompts:>7}  {n:>7}  {context:>7}{times}", flush=True)
 

@@ -1,7 +1,7 @@
 """GRPO in JAX: teaches a small model to answer sums with the right number.
 
 pip install optax
-python examples/grpo.py [MODEL] [--steps 60] [--out rewards.json]
+python examples/grpo.py [MODEL] [--steps 25] [--out rewards.json]
 """
 
 import argparse
@@ -51,7 +51,7 @@ def rollouts(llm, rng, questions, group):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=25)
     parser.add_argument("--questions", type=int, default=32)
     parser.add_argument("--group", type=int, default=8)
     parser.add_argument("--learning-rate", type=float, default=2e-5)
