@@ -106,7 +106,7 @@ def test_an_engine_that_cannot_be_rebuilt_says_so(tiny_checkpoint, monkeypatch):
 
 @pytest.mark.parametrize(
     "owner, method",
-    [("scheduler.pool", "_take"), ("scheduler", "_commit_token"), ("", "output")],
+    [("scheduler.pool", "_take"), ("scheduler", "_commit_tokens"), ("", "output")],
     ids=["while planning", "while committing", "between steps"],
 )
 def test_ctrl_c_leaves_a_clean_engine(tight_llm, monkeypatch, owner, method):

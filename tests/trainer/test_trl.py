@@ -115,7 +115,7 @@ def test_images_reach_the_engine_and_come_back_as_expanded_ids(tmp_path):
     folder = make_checkpoint(tmp_path, "qwen2_vl")
     trainer = types.SimpleNamespace(
         model=transformers.AutoModelForImageTextToText.from_pretrained(folder),
-        accelerator=types.SimpleNamespace(unwrap_model=lambda model: model),
+        accelerator=types.SimpleNamespace(unwrap_model=lambda model: model, process_index=0),
         args=GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, max_completion_length=2),
         processing_class=transformers.AutoTokenizer.from_pretrained(folder),
         chat_template=None,
