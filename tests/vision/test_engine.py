@@ -307,3 +307,12 @@ def test_pixels_are_freed_without_the_garbage_collector(llm):
         assert span() is None
     finally:
         gc.enable()
+
+
+def test_bursts_on_two_devices_continue_from_an_images_positions(folder):
+    options = dict(TIGHT, max_num_seqs=1, decode_steps=5, tensor_parallel_size=2)
+    with LLM(folder, devices="cpu", **options) as llm:
+        params = SamplingParams(max_tokens=16, ignore_eos=True, seed=0, logprobs=0)
+        (output,) = generate(llm, [request(IMAGES)], params)
+        assert llm.stats().steps < 16
+    assert_matches_transformers(folder, request(IMAGES), output)
