@@ -26,7 +26,7 @@ class Tiles(NamedTuple):
     workers: int  # warpgroups that multiply
     rows: int  # of each worker
     columns: int  # of the result; twice as many are multiplied
-    pair: int = 2  # thread blocks that share x
+    pair: int  # thread blocks that share x
 
 
 def supports(width: int, inner: int) -> bool:
@@ -51,11 +51,10 @@ def gated_product(
     x: jax.Array,  # [rows, width]; of a width that `supports` allows
     weight: jax.Array,  # [2, inner, width]: gate, then up
     multiprocessors: int,
-    tiles: Tiles | None = None,
     **kernel_options: Any,
 ) -> jax.Array:  # [rows, inner]
     (rows, width), inner = x.shape, weight.shape[1]
-    workers, height, columns, pair = tiles or choose_tiles(rows, inner, multiprocessors)
+    workers, height, columns, pair = choose_tiles(rows, inner, multiprocessors)
     tall, steps = workers * height, width // DEPTH
     down, across = pl.cdiv(rows, tall), pl.cdiv(inner, pair * columns)
     band = max(size for size in range(1, BAND + 1) if down % size == 0)

@@ -21,7 +21,7 @@ from jaxserve.ops.logits import Logits
 from jaxserve.runtime import sampler_programs as stages
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.layouts import draws_layout, tokens_layout
-from jaxserve.runtime.model_programs import Weights, resolve, run_trunk
+from jaxserve.runtime.model_programs import Weights, record, resolve, run_trunk
 from jaxserve.runtime.programs import Program
 
 
@@ -68,7 +68,7 @@ def burst(
     def advance(carry: tuple[Any, ...], now: tuple[Array, Array]) -> tuple[Any, Any]:
         (caches, history, latest), (step, slots) = carry, now
         tokens = latest[draw_of]
-        history = history.ravel().at[slots].set(tokens, mode="drop").reshape(history.shape)
+        history = record(history, slots, tokens)
         moved = SimpleNamespace(
             positions=batch.positions + step,
             slots=slots,

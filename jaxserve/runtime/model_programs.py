@@ -77,7 +77,7 @@ def forward(
     """Runs `size` tokens through the model, into the pages and the first rows of `hidden`."""
     model, batch = blueprint.bind(weights), tokens_layout(geometry, size).read(packed)
     tokens = resolve(batch.tokens, drawn)
-    history = history.ravel().at[batch.slots].set(tokens, mode="drop").reshape(history.shape)
+    history = record(history, batch.slots, tokens)
     x = model.embed(tokens)
     if geometry.model.vision:
         x = jnp.where(batch.is_image[:, None] > 0, hidden[:size], x)
@@ -119,6 +119,11 @@ def _attend(
 ) -> tuple[Array, Array]:
     pages = kv.write(pages, k, v, slots)
     return attention(q, pages, table, work), pages
+
+
+def record(history: Array, slots: Array, tokens: Array) -> Array:
+    """Writes token ids into the slots that take their keys and values."""
+    return history.ravel().at[slots].set(tokens, mode="drop").reshape(history.shape)
 
 
 def resolve(tokens: Array, drawn: Array) -> Array:
