@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from jaxserve.config import EngineConfig
+from jaxserve.core.bursts import Bursts
 from jaxserve.core.pages import PagePool
 from jaxserve.core.request import Request
 from jaxserve.core.scheduler import Scheduler
@@ -49,8 +50,7 @@ class Engine:
             geometry.max_sequences,
             geometry.max_tokens,
             config.enable_prefix_caching,
-            geometry.decode_steps,
-            geometry.max_model_len,
+            Bursts(geometry.decode_steps, geometry.max_model_len),
         )
         self.in_flight: Launch | None = None
         self.dead = False

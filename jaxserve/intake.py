@@ -98,7 +98,7 @@ class Intake:
         params = rules.params
         request = Request(str(next(self._ids)), prompt, text, params, rules.constraints, max_tokens)
         request.beams = BeamSearch(rules.beam) if rules.beam else None
-        request.plain = not rules.beam and fits_burst(params)
+        request.plain = fits_burst(request)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         for _ in range(params.n):
             # Without stop strings, nobody needs text before the output is read.

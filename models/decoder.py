@@ -14,7 +14,7 @@ import numpy as np
 from flax import nnx
 
 from jaxserve.models.config import ModelConfig
-from jaxserve.models.layers import GatedKernel, GatedMLP, Linear, RMSNorm, project
+from jaxserve.models.layers import XLA, GatedMLP, Kernels, Linear, RMSNorm, project
 from jaxserve.models.layout import fused, stored
 from jaxserve.models.sharding import join_shards, shard_start, stored_kv_heads, sum_shards
 from jaxserve.models.vision import VisionTower
@@ -51,15 +51,20 @@ class Attention(nnx.Module):
 
     @jax.jit  # Every layer has the same structure, so this is traced and lowered once for all.
     def __call__(
-        self, x: jax.Array, rotation: Rotation, cache: Cache, attend: Attend
+        self, x: jax.Array, rotation: Rotation, cache: Cache, attend: Attend, kernels: Kernels
     ) -> tuple[jax.Array, Cache]:
-        qkv = project(self.norm(x), self.qkv.get_value(), self.qkv_bias)
-        qkv = qkv.reshape(*qkv.shape[:2], -1, self.head_dim)
+        weight = self.qkv.get_value()
+        if kernels.matvec:
+            bias = None if self.qkv_bias is None else self.qkv_bias.get_value()
+            qkv = kernels.matvec(x, weight, norm=self.norm.terms, addend=bias)
+        else:
+            qkv = project(self.norm(x), weight, self.qkv_bias)
+        qkv = qkv.reshape(len(x), len(weight), -1, self.head_dim)
         q, k, v = qkv[:, :, :-2], qkv[:, :, -2], qkv[:, :, -1]
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         mixed, cache = attend(rotate(q, rotation), rotate(k, rotation), v, cache)
-        return x + self.output(mixed.reshape(len(x), -1)), cache
+        return self.output.add_to(x, mixed.reshape(len(x), -1), kernels), cache
 
 
 class FeedForward(nnx.Module):
@@ -69,8 +74,8 @@ class FeedForward(nnx.Module):
         self.mlp = GatedMLP(f"{layer}.mlp", width, config.intermediate_size, config.mlp_bias)
 
     @jax.jit
-    def __call__(self, x: jax.Array, kernel: GatedKernel | None = None) -> jax.Array:
-        return x + self.mlp(self.norm(x), kernel)
+    def __call__(self, x: jax.Array, kernels: Kernels) -> jax.Array:
+        return self.mlp.add_to(x, self.norm, kernels)
 
 
 class Layer(nnx.Module):
@@ -117,23 +122,22 @@ class Decoder(nnx.Module):
         positions: jax.Array,  # [position_axes, tokens]
         caches: Sequence[Cache],  # one for each layer
         attend: Attend,  # hashable, or a pytree such as `jax.tree_util.Partial`
-        gated: GatedKernel | None = None,
+        kernels: Kernels = XLA,
     ) -> tuple[jax.Array, list[Cache]]:
         """Everything up to the last attention: all that a token owes to the tokens after it."""
         if jax.tree_util.all_leaves([attend]):
             attend = jax.tree_util.Partial(attend)
-        gated = jax.tree_util.Partial(gated) if gated else None
         rotation, updated = self.rotation(positions), []
         for layer, cache in zip(self.layers, caches, strict=True):
-            x, cache = layer.attention(x, rotation, cache, attend)
+            x, cache = layer.attention(x, rotation, cache, attend, kernels)
             updated.append(cache)
             if len(updated) < len(caches):
-                x = layer.feed_forward(x, gated)
+                x = layer.feed_forward(x, kernels)
         return x, updated
 
-    def finish(self, x: jax.Array) -> jax.Array:
+    def finish(self, x: jax.Array, kernels: Kernels = XLA) -> jax.Array:
         """The last MLP and norm, for those rows [rows, hidden] whose logits are wanted."""
-        return self.norm(self.layers[-1].feed_forward(x))
+        return self.norm(self.layers[-1].feed_forward(x, kernels))
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """[rows, hidden] to float32 [rows, vocab]."""

@@ -1,6 +1,7 @@
 """The pieces that the decoder and the vision towers share."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +9,19 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxserve.models.layout import fused, stored
-from jaxserve.models.sharding import sum_shards
+from jaxserve.models.sharding import shard_start, sum_shards
 
-# (x [rows, width], gate and up [2, inner, width]) to silu(x @ gate.T) * (x @ up.T)
-GatedKernel = Callable[[jax.Array, jax.Array], jax.Array]
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Kernels:
+    """Fused products that suit a device and a count of rows. XLA does whatever is missing."""
+
+    gated: Callable[..., jax.Array] | None = None  # as `ops.gated.gated_product`
+    matvec: Callable[..., jax.Array] | None = None  # as `ops.matvec.matvec`
+
+
+XLA = Kernels()
 
 
 def project(
@@ -25,18 +35,14 @@ def project(
         # For a lone row XLA would first widen the whole weight, in device memory.
         return project(jnp.pad(x, ((0, 7), (0, 0))), weight, bias, dtype)[:1]
     matrix = weight.reshape(-1, weight.shape[-1])
-    if len(x) == 1 and len(matrix) <= 2048 and x.dtype != jnp.float32:
-        # With so few outputs cuBLAS leaves most of a GPU idle, and a plain sum does not.
-        y = (x.astype(jnp.float32) * matrix.astype(jnp.float32)).sum(axis=1)[None].astype(x.dtype)
-    else:
-        y = jax.lax.dot_general(
-            x,
-            matrix,
-            (((1,), (1,)), ((), ())),
-            # A GPU would otherwise round float32 inputs to ten bits.
-            precision="highest" if x.dtype == jnp.float32 else None,
-            preferred_element_type=dtype,
-        )
+    y = jax.lax.dot_general(
+        x,
+        matrix,
+        (((1,), (1,)), ((), ())),
+        # A GPU would otherwise round float32 inputs to ten bits.
+        precision="highest" if x.dtype == jnp.float32 else None,
+        preferred_element_type=dtype,
+    )
     if bias is not None:
         y += bias.get_value().reshape(-1)
     return y.reshape(len(x), *weight.shape[:-1])
@@ -57,6 +63,13 @@ class Linear(nnx.Module):
         y = sum_shards(project(x, self.weight.get_value()))
         return y if self.bias is None else y + self.bias.get_value()
 
+    def add_to(self, residual: jax.Array, x: jax.Array, kernels: Kernels) -> jax.Array:
+        """`residual + self(x)`, for a layer that splits its inputs."""
+        if not kernels.matvec or self.bias is not None:
+            return residual + self(x)
+        once = jnp.where(shard_start(1) == 0, residual, 0)
+        return sum_shards(kernels.matvec(x, self.weight.get_value(), addend=once))
+
 
 class RMSNorm(nnx.Module):
     def __init__(self, name: str, width: int, eps: float) -> None:
@@ -67,6 +80,11 @@ class RMSNorm(nnx.Module):
         wide = x.astype(jnp.float32)
         wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
         return (wide * self.scale.get_value()).astype(x.dtype)
+
+    @property
+    def terms(self) -> tuple[jax.Array, float]:
+        """For a kernel that applies the norm itself."""
+        return self.scale.get_value(), self.eps
 
 
 class GatedMLP(nnx.Module):
@@ -79,8 +97,19 @@ class GatedMLP(nnx.Module):
         self.gate_up_bias = fused(biases, (2, inner), axis=0, shard_axis=axis) if bias else None
         self.down = Linear(f"{name}.down_proj", inner, width, bias, shard_axis=axis)
 
-    def __call__(self, x: jax.Array, kernel: GatedKernel | None = None) -> jax.Array:
-        if kernel and self.gate_up_bias is None:
-            return self.down(kernel(x, self.gate_up.get_value()))
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down(self._gate(x))
+
+    def add_to(self, x: jax.Array, norm: RMSNorm, kernels: Kernels) -> jax.Array:
+        """`x + self(norm(x))`."""
+        if kernels.matvec and self.gate_up_bias is None:
+            inner = kernels.matvec(x, self.gate_up.get_value(), norm=norm.terms, gated=True)
+        elif kernels.gated and self.gate_up_bias is None:
+            inner = kernels.gated(norm(x), self.gate_up.get_value())
+        else:
+            inner = self._gate(norm(x))
+        return self.down.add_to(x, inner, kernels)
+
+    def _gate(self, x: jax.Array) -> jax.Array:
         both = project(x, self.gate_up.get_value(), self.gate_up_bias).astype(jnp.float32)
-        return self.down((jax.nn.silu(both[:, 0]) * both[:, 1]).astype(x.dtype))
+        return (jax.nn.silu(both[:, 0]) * both[:, 1]).astype(x.dtype)

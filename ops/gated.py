@@ -29,10 +29,6 @@ class Tiles(NamedTuple):
     pair: int  # thread blocks that share x
 
 
-def supports(width: int, inner: int) -> bool:
-    return width % DEPTH == 0 and inner % 64 == 0 and inner >= 256
-
-
 def choose_tiles(rows: int, inner: int, multiprocessors: int) -> Tiles:
     is_short = rows <= 192 or 256 < rows <= 384
     workers, height = (min(3, pl.cdiv(rows, 64)), 64) if is_short else (2, 128)
@@ -48,8 +44,8 @@ def choose_tiles(rows: int, inner: int, multiprocessors: int) -> Tiles:
 
 
 def gated_product(
-    x: jax.Array,  # [rows, width]; of a width that `supports` allows
-    weight: jax.Array,  # [2, inner, width]: gate, then up
+    x: jax.Array,  # [rows, width]; the width is a multiple of 64
+    weight: jax.Array,  # [2, inner, width]: gate, then up; inner is a multiple of 64, from 256
     multiprocessors: int,
     **kernel_options: Any,
 ) -> jax.Array:  # [rows, inner]

@@ -80,15 +80,24 @@ class PagePool:
         lease.length = length
         return True
 
+    def trade(self, leases: list[Lease], tables: list[array[int]]) -> None:
+        """Gives each lease a table of as many pages, all drawn from those that the leases hold."""
+        changes = [
+            (lease, column, old, new)
+            for lease, table in zip(leases, tables, strict=True)
+            for column, (old, new) in enumerate(zip(lease.pages, table, strict=True))
+            if old != new
+        ]
+        for lease, column, _, new in changes:
+            lease.pages[column] = new
+            self._references[new] += 1
+        for _, _, old, _ in changes:
+            self._drop(old)
+
     def close(self, lease: Lease) -> None:
         # Backwards, so that a cached prefix is reused from its end and the rest stays reachable.
         for page in reversed(lease.pages):
-            self._references[page] -= 1
-            if self._references[page] == 0:
-                if page in self.cache:
-                    self._idle[page] = None
-                else:
-                    self._blank.append(page)
+            self._drop(page)
         lease.pages, lease.length = array("i"), 0
 
     def take_copies(self) -> dict[int, int]:
@@ -112,6 +121,14 @@ class PagePool:
         assert places == list(range(self.total)), "a page is lost, or in two places"
         assert all(page in self.cache for page in self._idle), "an idle page is not cached"
         assert not any(page in self.cache for page in self._blank), "a blank page is cached"
+
+    def _drop(self, page: int) -> None:
+        self._references[page] -= 1
+        if self._references[page] == 0:
+            if page in self.cache:
+                self._idle[page] = None
+            else:
+                self._blank.append(page)
 
     def _take(self) -> int:
         if self._blank:

@@ -61,4 +61,5 @@ class Result:
     errors: dict[int, str] = field(default_factory=dict)
     logprobs: np.ndarray | None = None  # [draws, steps, width], logprob tables
     candidates: np.ndarray | None = None  # [draws, candidates, 2], for beams
+    rankings: np.ndarray | None = None  # [draws, steps, 2, 3], for beams in a burst
     scores: np.ndarray | None = None  # [scored positions, width], a logprob table

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxserve.core.bursts import Bursts
 from jaxserve.core.pages import PagePool
 from jaxserve.core.plan import NO_TOKEN_LEFT, Chunk, Plan, Result, Scoring
 from jaxserve.core.prefix_cache import CachedPage
@@ -37,11 +38,9 @@ class Scheduler:
         max_sequences: int,
         token_budget: int,
         prefix_caching: bool,
-        burst: int = 1,
-        max_length: int = 0,  # that a burst may not run past
+        bursts: Bursts,
     ) -> None:
-        self.burst, self.max_length = burst, max_length
-        self.pool, self.max_sequences = pool, max_sequences
+        self.pool, self.max_sequences, self.bursts = pool, max_sequences, bursts
         self.token_budget, self.prefix_caching = token_budget, prefix_caching
         # Ordered sets, oldest first. The beams of one search stand together in one of them.
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -73,8 +72,8 @@ class Scheduler:
             for seq in unit:
                 if plan.budget and seq in self.running:
                     self._schedule(seq, plan)
-        if self.burst > 1 and self._can_burst(plan):
-            self._lengthen(plan)
+        if self.bursts.suit(plan, self.running, self.pool):
+            self.bursts.lengthen(plan, self.pool)
         plan.copies = self.pool.take_copies()
         self.counts.steps += bool(plan.chunks)
         return plan
@@ -110,7 +109,7 @@ class Scheduler:
             if prompt.sequences > 1 and not seq.output:
                 # Wait before the last token, so that the others fork and all draw in step.
                 stop = min(stop, prompt.length - 1)
-        if stop == start:
+        if stop <= start:
             return
         while not self.pool.extend(lease, stop):
             plan.preempted = True
@@ -164,39 +163,6 @@ class Scheduler:
             scoring = Scoring(len(plan.chunks), start, stop, scores.top, scores.plan(stop))
             plan.scorings.append(scoring)
 
-    def _can_burst(self, plan: Plan) -> bool:
-        """Whether the plan is plain decoding, with room to go on for several tokens.
-
-        A sequence that ends part way draws a few tokens for nothing, which `commit` discards.
-        """
-        if plan.scorings or plan.preempted or plan.promised or len(plan.draws) < len(plan.chunks):
-            return False
-        if not all(seq.request.plain for seq in self.running):
-            return False
-        pages, is_useful = 0, False
-        for chunk in plan.chunks:
-            seq, request = chunk.sequence, chunk.sequence.request
-            generated, stop = chunk.stop - seq.prompt.length, chunk.start + self.burst
-            if not (
-                chunk.start + 1 == chunk.stop > chunk.stored
-                and stop <= self.max_length
-                and (generated or not seq.prompt.ends_in_image)
-                and request.constraints.is_steady(generated, self.burst)
-            ):
-                return False
-            pages += self.pool.pages_for(stop) - len(chunk.pages)
-            is_useful = is_useful or 2 * (request.max_tokens - generated) > self.burst
-        return is_useful and pages <= self.pool.available
-
-    def _lengthen(self, plan: Plan) -> None:
-        plan.steps = self.burst
-        for chunk in plan.chunks:
-            seq = chunk.sequence
-            assert seq.lease
-            seq.computed += self.burst - 1
-            seq.in_flight += self.burst - 1
-            self.pool.extend(seq.lease, seq.computed)
-
     # The prefix cache
 
     def _cacheable(self, seq: Sequence) -> int:
@@ -249,8 +215,8 @@ class Scheduler:
             if not request.beams:
                 seq.in_flight -= plan.steps
                 self._commit_tokens(seq, result, row)
-            elif row not in result.errors:
-                self._commit_beam(chunk, result, row)
+            elif seq.lease and seq.lease.pages is chunk.pages:  # else it was preempted since
+                self._commit_beam(seq, result, row)
             if row in result.errors and not seq.finish_reason:
                 self.end(request, "error", result.errors[row])
             if not request.beams or request.finished:
@@ -283,15 +249,21 @@ class Scheduler:
             except Exception as error:
                 self.end(request, "error", f"structured_outputs failed: {error}")
 
-    def _commit_beam(self, chunk: Chunk, result: Result, row: int) -> None:
-        seq, request = chunk.sequence, chunk.sequence.request
-        search = request.beams
-        assert search and result.candidates is not None
-        # A beam recomputed after preemption may report on a step that the search has left behind.
-        if chunk.stop == seq.length and search.report(seq.index, result.candidates[row]):
-            self.counts.generated_tokens += search.width
-            if not search.advance(request, self.pool):
-                self.end(request, *(("stop", None) if search.best else ("error", NO_TOKEN_LEFT)))
+    def _commit_beam(self, seq: Sequence, result: Result, row: int) -> None:
+        request, search = seq.request, seq.request.beams
+        assert search
+        before = search.length
+        if result.rankings is None:
+            assert result.candidates is not None
+            if row not in result.errors:
+                search.report(request, self.pool, seq.index, result.candidates[row])
+        elif seq.index == 0:
+            rows = slice(row, row + search.width)
+            steps = min(map(len, result.tokens[rows]))
+            search.follow(request, self.pool, result.rankings[rows, :steps])
+        self.counts.generated_tokens += search.width * (search.length - before)
+        if search.is_over:
+            self.end(request, *(("stop", None) if search.best else ("error", NO_TOKEN_LEFT)))
 
     # Leaving
 
@@ -338,6 +310,8 @@ class Scheduler:
         if seq.lease:
             self.pool.close(seq.lease)
         seq.lease, seq.computed = None, 0
+        if seq.request.beams:
+            seq.request.beams.reports.clear()
         if seq.prompt.leader is seq:
             # A sibling that holds the prompt takes over, so that later turns can still fork.
             others = self.running if seq.prompt.sequences > 1 else ()

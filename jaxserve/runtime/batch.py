@@ -51,7 +51,8 @@ class Batch:
         batch.positions[:, :total] = position
         batch.table[: len(table), : table.shape[1]] = table
         attention = geometry.attention(self.size)
-        batch.work[:] = attention.plan(starts, starts + counts, table, share_prefixes)
+        lasting = _lasting_pages(self.chunks, table) if plan.steps > 1 and plan.lockstep else table
+        batch.work[:] = attention.plan(starts, starts + counts, lasting, share_prefixes)
         if geometry.model.vision:
             for chunk, first in zip(self.chunks, firsts.tolist(), strict=True):
                 _place_images(batch, chunk, first)
@@ -62,6 +63,20 @@ def page_table(chunks: Sequence[Chunk]) -> np.ndarray:
     size = 4 * max(len(chunk.pages) for chunk in chunks)
     rows = b"".join([chunk.pages.tobytes().ljust(size, b"\0") for chunk in chunks])
     return np.frombuffer(rows, np.int32).reshape(len(chunks), -1)
+
+
+def _lasting_pages(chunks: Sequence[Chunk], table: np.ndarray) -> np.ndarray:
+    """The table, with a number unique to its row in place of each page that a burst may trade.
+
+    So attention shares only the pages that all the beams of a search hold.
+    """
+    firsts: dict[object, int] = {}
+    owners = (seq.request.beams or seq for seq in (chunk.sequence for chunk in chunks))
+    first = np.array([firsts.setdefault(owner, row) for row, owner in enumerate(owners)])
+    lasting = np.full(len(table), table.shape[1])
+    np.minimum.at(lasting, first, (table == table[first]).cumprod(axis=1).sum(axis=1))
+    unique = -1 - np.arange(len(table))[:, None]
+    return np.where(np.arange(table.shape[1]) < lasting[first, None], table, unique)
 
 
 def _place_images(batch: SimpleNamespace, chunk: Chunk, first: int) -> None:

@@ -1,7 +1,8 @@
 """Several decoding steps in one program, so that the host plans and dispatches once for all.
 
 A burst starts like any step, from the same packed inputs. Then each row's token feeds its next
-position, whose slot the scheduler has already leased.
+position, whose slot the scheduler has already leased. Beams also trade histories at every step,
+and report what they did for the host to retrace.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
@@ -17,22 +18,35 @@ from jax import Array, ShapeDtypeStruct, lax
 from jaxserve.core.constraints import EDITS_PER_ROW
 from jaxserve.models.weights import Blueprint
 from jaxserve.ops import sampling
+from jaxserve.ops.beams import rank
 from jaxserve.ops.logits import Logits
+from jaxserve.ops.logprobs import beam_candidates
 from jaxserve.runtime import sampler_programs as stages
 from jaxserve.runtime.geometry import Geometry
-from jaxserve.runtime.layouts import draws_layout, tokens_layout
-from jaxserve.runtime.model_programs import Weights, record, resolve, run_trunk
+from jaxserve.runtime.layouts import BEAM_DEPTH, beams_layout, draws_layout, tokens_layout
+from jaxserve.runtime.model_programs import Weights, copy, kernels, record, resolve, run_trunk
 from jaxserve.runtime.programs import Program
+
+
+class State(NamedTuple):
+    """What one step hands to the next. The model has rows in attention's order, not by draw."""
+
+    caches: list[Array]
+    history: Array
+    table: Array  # in attention's order
+    latest: Array  # by draw: the token to feed
+    logprobs: Array  # by draw: a beam's total
 
 
 def burst_programs(geometry: Geometry, blueprint: Blueprint) -> Iterator[Program]:
     for size in reversed(geometry.burst_buckets):
+        layouts = tokens_layout(geometry, size), draws_layout(size), beams_layout(size)
         edits = ShapeDtypeStruct((size, EDITS_PER_ROW, 3), jnp.int32)
         yield Program(
             "burst",
             size,
             partial(burst, geometry, blueprint, size),
-            inputs=(tokens_layout(geometry, size).shape, draws_layout(size).shape, edits),
+            inputs=(*(layout.shape for layout in layouts), edits),
             reads=("weights", "drawn"),
             updates=("kv", "history"),
         )
@@ -48,46 +62,76 @@ def burst(
     history: Array,
     packed_tokens: Array,
     packed_draws: Array,
+    packed_beams: Array,
     edits: Array,
-) -> tuple[list[Array], Array, tuple[Array, Array, Array]]:
-    """Gives the next `drawn`, and by draw the tokens [size, steps] and their logprob tables."""
+) -> tuple[list[Array], Array, tuple[Array, ...]]:
+    """Gives the next `drawn`, and [size, steps] of tokens, logprob tables and beams' rankings."""
     model, attention = blueprint.bind(weights), geometry.attention(size)
     batch = tokens_layout(geometry, size).read(packed_tokens)
-    rows = draws_layout(size).read(packed_draws)
-    steps = jnp.arange(geometry.decode_steps)
+    rows, beams = draws_layout(size).read(packed_draws), beams_layout(size).read(packed_beams)
+    steps, each = jnp.arange(geometry.decode_steps), jnp.arange(size)
 
-    # The model takes rows in attention's order and the sampler in the plan's. Padding has
-    # position 0, and is sent past the end.
+    # Padding has position 0, and is sent past the end.
     places = jnp.where(rows.position > 0, rows.hidden_row, size)
-    draw_of = jnp.zeros(size, jnp.int32).at[places].set(jnp.arange(size), mode="drop")
-    page, offset = jnp.divmod(rows.position[draw_of] - 1 + steps[:, None], geometry.page_size)
+    draw_of = jnp.zeros(size, jnp.int32).at[places].set(each, mode="drop")
+    positions = rows.position[draw_of] - 1 + steps[:, None]
+    page, offset = jnp.divmod(positions, geometry.page_size)
     nowhere = geometry.pages * geometry.page_size
-    slots = batch.table[jnp.arange(size), page] * geometry.page_size + offset
-    slots = jnp.where(batch.slots < nowhere, slots, nowhere)
+    is_live = batch.slots < nowhere
+    slots = jnp.where(is_live, batch.table[each, page] * geometry.page_size + offset, nowhere)
 
-    def advance(carry: tuple[Any, ...], now: tuple[Array, Array]) -> tuple[Any, Any]:
-        (caches, history, latest), (step, slots) = carry, now
-        tokens = latest[draw_of]
-        history = record(history, slots, tokens)
+    def move_beams(state: State, raw: Logits, logits: Logits, step: Array) -> tuple[State, Array]:
+        pairs = beam_candidates(raw, logits, BEAM_DEPTH)
+        totals = state.logprobs[:, None] + pairs[..., 0].view(jnp.float32)
+        leaders, survivors = rank(totals, pairs[..., 1], beams.first, beams.stops)
+        ranking = [
+            jnp.stack([parents - beams.first, tokens, logprobs.view(jnp.int32)], axis=-1)
+            for parents, tokens, logprobs in (leaders, survivors)
+        ]
+        latest = jnp.where(beams.is_beam > 0, survivors.tokens, state.latest)
+        state = state._replace(latest=latest, logprobs=survivors.logprobs)
+        parents = jnp.where(is_live, rows.hidden_row[survivors.parents[draw_of]], each)
+        return _inherit(geometry, state, parents, positions[step] + 1), jnp.stack(ranking, axis=1)
+
+    def advance(state: State, now: tuple[Array, Array]) -> tuple[State, tuple[Array, ...]]:
+        (step, slots), tokens = now, state.latest[draw_of]
+        history = record(state.history, slots, tokens)
         moved = SimpleNamespace(
             positions=batch.positions + step,
             slots=slots,
-            table=batch.table,
+            table=state.table,
             work=attention.advance(batch.work, step),
         )
-        x, caches = run_trunk(geometry, model, model.embed(tokens), moved, caches)
-        raw = Logits.of(model.logits(model.finish(x[rows.hidden_row])))
-        logits = stages.apply_edits(raw, edits, latest)
+        x, caches = run_trunk(geometry, model, model.embed(tokens), moved, state.caches)
+        raw = Logits.of(model.logits(model.finish(x[rows.hidden_row], kernels(geometry, size))))
+        logits = stages.apply_edits(raw, edits, state.latest)
         reach = _filter(logits, rows, geometry.on_gpu)
         tokens = stages.draw_tokens(logits, rows, reach, step)
         source = logits if geometry.logprobs_mode == "processed_logprobs" else raw
         table = stages.report_tokens(geometry.logprobs_mode, 0, source, rows, reach, tokens)
-        return (caches, history, jnp.maximum(tokens, 0)), (tokens, table)
+        state, ranking = lax.cond(
+            beams.is_beam.any(),
+            lambda state: move_beams(state, raw, logits, step),
+            lambda state: (state, jnp.zeros((size, 2, 3), jnp.int32)),
+            state._replace(caches=caches, history=history, latest=jnp.maximum(tokens, 0)),
+        )
+        return state, (tokens, table, ranking)
 
-    start = caches, history, resolve(rows.latest, drawn)
-    (caches, history, latest), (tokens, tables) = lax.scan(advance, start, (steps, slots))
-    drawn = jnp.pad(latest, (0, len(drawn) - size))
-    return caches, history, (drawn, tokens.T, tables.swapaxes(0, 1))
+    start = State(caches, history, batch.table, resolve(rows.latest, drawn), beams.logprob)
+    end, by_step = lax.scan(advance, start, (steps, slots))
+    drawn = jnp.pad(end.latest, (0, len(drawn) - size))
+    return end.caches, end.history, (drawn, *(part.swapaxes(0, 1) for part in by_step))
+
+
+def _inherit(geometry: Geometry, state: State, parents: Array, lengths: Array) -> State:
+    """Gives each row its parent's full pages, and a copy of the open one in a page of its own."""
+    each, (full, offset) = jnp.arange(len(parents)), jnp.divmod(lengths, geometry.page_size)
+    is_full = jnp.arange(geometry.table_width) < full[:, None]
+    own, must_copy = state.table[each, full], (parents != each) & (offset > 0)
+    pairs = jnp.where(must_copy, own[parents], 0), jnp.where(must_copy, own, geometry.pages)
+    caches, history, _ = copy(state.caches, state.history, jnp.stack(pairs))
+    table = jnp.where(is_full, state.table[parents], state.table)
+    return state._replace(caches=caches, history=history, table=table)
 
 
 def _filter(logits: Logits, rows: SimpleNamespace, on_gpu: bool) -> Array:

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxserve.runtime.geometry import Geometry
 
+BEAM_DEPTH = 32  # next tokens of each beam that a burst ranks
 _ALIGNMENT = 64  # XLA may hand a kernel a field where it lies, and kernels want 256 bytes
 
 
@@ -59,6 +60,13 @@ def draws_layout(rows: int) -> Layout:
     floats = ("temperature", "top_p", "min_p_reach")
     integers = ("hidden_row", "latest", "position", "greedy", "top_k")
     return Layout(dict.fromkeys(integers + floats, (rows,)) | {"key": (rows, 2)}, floats)
+
+
+@functools.cache
+def beams_layout(rows: int) -> Layout:
+    """For a burst. A row that is no beam is the `first` of a search of its own."""
+    shapes = dict.fromkeys(("is_beam", "first", "logprob"), (rows,))
+    return Layout({**shapes, "stops": (rows, BEAM_DEPTH)}, ("logprob",))
 
 
 def penalties_layout(geometry: Geometry, rows: int) -> Layout:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.layers import GatedKernel
+from jaxserve.models.layers import XLA, Kernels
 from jaxserve.models.sharding import split
 from jaxserve.models.weights import Blueprint
 from jaxserve.ops import kv
@@ -93,18 +93,24 @@ def run_trunk(
     attend = jax.tree_util.Partial(
         partial(_attend, geometry.attention(len(x))), batch.slots, batch.table, batch.work
     )
-    return model.trunk(x, batch.positions, caches, attend, _gated_kernel(geometry))
+    return model.trunk(x, batch.positions, caches, attend, kernels(geometry, len(x)))
 
 
-def _gated_kernel(geometry: Geometry) -> GatedKernel | None:
-    if geometry.kernel != "hopper":
-        return None
-    from jaxserve.ops import gated  # imports Pallas, which is slow
-
+def kernels(geometry: Geometry, rows: int) -> Kernels:
     model = geometry.model
-    if not gated.supports(model.hidden_size, model.intermediate_size // geometry.mesh.size):
-        return None
-    return partial(gated.gated_product, multiprocessors=geometry.device.core_count)
+    inner = model.intermediate_size // geometry.mesh.size
+    if geometry.kernel != "hopper" or model.hidden_size % 64 or inner % 64 or inner < 256:
+        return XLA
+    return _hopper_kernels(rows == 1, geometry.device.core_count)
+
+
+@cache  # The same object each time, so that a layer is traced once.
+def _hopper_kernels(one_row: bool, multiprocessors: int) -> Kernels:
+    from jaxserve.ops import gated, matvec  # they import Pallas, which is slow
+
+    if one_row:
+        return Kernels(matvec=matvec.matvec)
+    return Kernels(gated=partial(gated.gated_product, multiprocessors=multiprocessors))
 
 
 def _attend(

@@ -39,11 +39,9 @@ class Launch:
     scores: list[jax.Array]
 
     def __post_init__(self) -> None:
-        drawn = (
-            [self.drawn.tokens, self.drawn.logprobs, self.drawn.candidates] if self.drawn else []
-        )
+        drawn = vars(self.drawn).values() if self.drawn else ()
         for array in (*drawn, *self.scores):
-            if array is not None:
+            if isinstance(array, jax.Array):
                 array.copy_to_host_async()
 
     def wait(self) -> Result:
@@ -63,6 +61,8 @@ class Launch:
             result.logprobs = np.asarray(drawn.logprobs)[:count].reshape(count, steps, -1)
         if drawn.candidates is not None:
             result.candidates = np.asarray(drawn.candidates)
+        if drawn.rankings is not None:
+            result.rankings = np.asarray(drawn.rankings)
         return result
 
 

@@ -12,18 +12,22 @@ import numpy as np
 
 from jaxserve.core.constraints import EDITS_PER_ROW
 from jaxserve.core.plan import Chunk
+from jaxserve.core.request import Request
 from jaxserve.models.sharding import place
 from jaxserve.ops.logits import Logits
 from jaxserve.ops.sampling import SHORTLIST
 from jaxserve.runtime.batch import page_table
 from jaxserve.runtime.geometry import Geometry
-from jaxserve.runtime.layouts import draws_layout, penalties_layout
+from jaxserve.runtime.layouts import BEAM_DEPTH, beams_layout, draws_layout, penalties_layout
 from jaxserve.runtime.programs import Programs
 from jaxserve.sampling_params import SamplingParams
 
 
-def fits_burst(params: SamplingParams) -> bool:
-    """Whether the stages in the burst program are all that these params need."""
+def fits_burst(request: Request) -> bool:
+    """Whether the stages in the burst program are all that this request needs."""
+    params = request.params
+    if request.beams:
+        return not params.stop and params.n + len(request.constraints.stop_ids) <= BEAM_DEPTH
     return not (
         params.logprobs
         or params.top_k > SHORTLIST
@@ -44,6 +48,7 @@ class Drawn:
     tokens: jax.Array  # [rows], or from a burst [rows, steps]
     logprobs: jax.Array | None = None  # likewise, with a last axis for the table's width
     candidates: jax.Array | None = None
+    rankings: jax.Array | None = None
     errors: dict[int, str] = field(default_factory=dict)
 
 
@@ -87,8 +92,17 @@ class Draws:
         """Launches the model and the sampler together, for several steps."""
         edits = next(self._edit_rounds(), None)
         edits = self._no_edits() if edits is None else edits
-        drawn, tokens, logprobs = self._run("burst", packed_tokens, self.packed, edits)
-        self.programs.buffers["drawn"] = drawn
+        packed_beams, beams = beams_layout(self.size).new()
+        beams.first[:], beams.stops[:] = np.arange(self.size), -1
+        for row, seq in enumerate(self.sequences):
+            if seq.index == 0 and (search := seq.request.beams):
+                rows, stops = slice(row, row + search.width), [*seq.request.constraints.stop_ids]
+                beams.is_beam[rows], beams.first[rows] = 1, row
+                beams.logprob[rows], beams.stops[rows, : len(stops)] = search.logprobs, stops
+        inputs = packed_tokens, self.packed, packed_beams, edits
+        self.programs.buffers["drawn"], tokens, logprobs, rankings = self._run("burst", *inputs)
+        if beams.is_beam.any():
+            return Drawn(tokens, logprobs, rankings=rankings)
         return Drawn(tokens, logprobs)
 
     def launch(self) -> Drawn:

@@ -18,6 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxserve.ops.attention import hopper_merge
 from jaxserve.ops.attention.merge import MASKED, overlay
 from jaxserve.ops.attention.tiles import BLOCK, Tile, Tiling
+from jaxserve.ops.mosaic import WARPS
 
 RESIDENT = 264  # Thread blocks that an H100 runs at once.
 STAGES = 2  # Blocks of keys, and of values, in shared memory.
@@ -67,7 +68,8 @@ def attend(
         transforms = plgpu.TilingTransform((rows_together, 64)), plgpu.SwizzleTransform(128)
         return plgpu.SMEM(shape, q.dtype, transforms=transforms)
 
-    partial_rows = tiling.parts * tiling.rows * kv_heads * group + hopper_merge.WARPS
+    # The merge reads heads in fours, so it needs as many rows to spare.
+    partial_rows = tiling.parts * tiling.rows * kv_heads * group + WARPS
     outputs = [
         jax.ShapeDtypeStruct((partial_rows, head_dim), q.dtype),
         jax.ShapeDtypeStruct((kv_heads, tiling.capacity * height), jnp.float32),

@@ -14,8 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve.ops.attention.merge import MASKED
 from jaxserve.ops.attention.tiles import Tiling
+from jaxserve.ops.mosaic import WARPS, load, row_for_each_warp
 
-WARPS = 4  # Heads are read in fours, so the partial results need as many rows to spare.
 TOGETHER = 4  # Parts whose loads are in flight at once. More is slower for large batches.
 
 
@@ -23,8 +23,7 @@ def merge(tiling: Tiling, partial: jax.Array, log_weights: jax.Array, work: jax.
     """As `merge.merge`, for a flat partial [parts * rows * kv_heads * group + WARPS, head_dim]."""
     kv_heads, group, head_dim = len(log_weights), tiling.group, partial.shape[1]
     height = pl.cdiv(group, WARPS) * WARPS
-    by_warp_and_lane = plgpu.Tiling(((WARPS, head_dim), (head_dim // 32,)))
-    matrix = plgpu.Layout.TILED(by_warp_and_lane, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+    matrix = row_for_each_warp(head_dim)
     column = matrix.reduce(1)
 
     def across(x: jax.Array) -> jax.Array:
@@ -42,9 +41,9 @@ def merge(tiling: Tiling, partial: jax.Array, log_weights: jax.Array, work: jax.
             slot = part * tiling.rows + token
             source = work[tiling.sources_offset + slot]
             used = source >= 0
-            log_weight = _load(log_weights.at[head, pl.ds(lax.max(source, 0), height)], column)
+            log_weight = load(log_weights.at[head, pl.ds(lax.max(source, 0), height)], column)
             # An unused part reads part 0 again: that is in the cache, and holds no stale NaN.
-            result = _load(partial.at[heads_of(lax.select(used, slot, token), height)], matrix)
+            result = load(partial.at[heads_of(lax.select(used, slot, token), height)], matrix)
             return result, jnp.where(used, log_weight, -jnp.inf)
 
         def add_parts(step: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -83,8 +82,3 @@ def merge(tiling: Tiling, partial: jax.Array, log_weights: jax.Array, work: jax.
         ),
     )(partial, log_weights, work)
     return merged.reshape(tiling.rows, kv_heads, group, head_dim)
-
-
-def _load(ref: Any, layout: Any) -> jax.Array:
-    index = ((),) if jax.__version_info__ < (0, 11, 2) else ()  # Required before, refused after.
-    return plgpu.load(ref, *index, layout=layout, optimized=False)

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxserve.core.beams import BeamSearch
+from jaxserve.core.bursts import Bursts
 from jaxserve.core.constraints import Constraints
 from jaxserve.core.pages import PagePool
 from jaxserve.core.plan import Result
@@ -42,6 +43,22 @@ def candidates(salt, history):
     return np.stack([logprobs[order].view(np.int32), order.astype(np.int32)], axis=1)
 
 
+def rank(totals, reports, stops):
+    """[width, 2, 3]: (beam, token, logprob bits) of the best, and of the best that go on."""
+    ranked = sorted(
+        (
+            (beam, token, np.float32(total) + bits.view(np.float32))
+            for beam, total in enumerate(totals)
+            for bits, token in reports[beam]
+        ),
+        key=lambda continuation: -continuation[2],
+    )
+    going = [c for c in ranked if c[1] not in stops and c[2] > -np.inf]
+    going += [(*going[0][:2], np.float32("-inf"))] * len(totals)
+    pairs = list(zip(ranked, going, strict=False))[: len(totals)]
+    return np.array([[(b, t, p.view(np.int32)) for b, t, p in pair] for pair in pairs], np.int32)
+
+
 class FakeDevice:
     """Runs a plan as the real one does: all copies at once, then all writes, then all reads."""
 
@@ -52,16 +69,42 @@ class FakeDevice:
 
     def run(self, plan):
         self.slots[list(plan.copies)] = self.slots[list(plan.copies.values())]
-        result = self._step(plan)
-        for step in range(1, plan.steps):
-            assert plan.draws == list(range(len(plan.chunks)))
+        return self._step(plan) if plan.steps == 1 else self._burst(plan)
+
+    def _burst(self, plan):
+        assert plan.draws == list(range(len(plan.chunks)))
+        chunks, tokens, rankings = plan.chunks, [], []
+        searches = [chunk.sequence.request.beams for chunk in chunks]
+        indices = [chunk.sequence.index for chunk in chunks]
+        totals = [s and s.logprobs[i] for s, i in zip(searches, indices, strict=True)]
+        for _ in range(plan.steps):
+            result = self._step(replace(plan, chunks=chunks))
+            tokens.append(list(self.drawn))
+            rankings.append(np.zeros((len(chunks), 2, 3), np.int32))
             chunks = [
-                replace(c, start=c.start + step, stop=c.stop + step, tokens=[-1 - row])
-                for row, c in enumerate(plan.chunks)
+                replace(c, start=c.start + 1, stop=c.stop + 1, tokens=[-1 - row], pages=c.pages[:])
+                for row, c in enumerate(chunks)
             ]
-            later = self._step(replace(plan, chunks=chunks))
-            result.tokens = [a + b for a, b in zip(result.tokens, later.tokens, strict=True)]
-        return result
+            for first, search in enumerate(searches):
+                if search and indices[first] == 0:
+                    rows = slice(first, first + search.width)
+                    stops = chunks[first].sequence.request.constraints.stop_ids
+                    rankings[-1][rows] = ranking = rank(
+                        totals[rows], result.candidates[rows], stops
+                    )
+                    parents, self.drawn[rows], bits = ranking[:, 1].T.tolist()
+                    totals[rows] = np.int32(bits).view(np.float32)
+                    self._inherit(chunks[rows], parents)
+        return Result(np.transpose(tokens).tolist(), rankings=np.stack(rankings, axis=1))
+
+    def _inherit(self, beams, parents):
+        full, offset = divmod(beams[0].start, self.page_size)
+        tables = [beam.pages for beam in beams]
+        if offset:
+            own = np.array([table[full] for table in tables])
+            self.slots[own] = self.slots[own[parents]]
+        for beam, parent in zip(beams, parents, strict=True):
+            beam.pages = tables[parent][:full] + beam.pages[full:]
 
     def _step(self, plan):
         histories, written = [self._history(chunk) for chunk in plan.chunks], set()
@@ -85,7 +128,8 @@ class FakeDevice:
         assert len(chunk.tokens) == chunk.stop - chunk.start > 0
         given = [token if token >= 0 else self.drawn[-1 - token] for token in chunk.tokens]
         known = [*seq.prompt.tokens.tolist(), *seq.output]
-        if len(known) < chunk.start:  # a burst has run ahead of the host
+        if len(known) < chunk.start or (len(known) == chunk.start and seq.request.beams):
+            # A burst has run ahead of the host.
             known = self.slots[self._slot(chunk, chunk.start - 1)][1]
         return known[: chunk.start] + given
 
@@ -110,7 +154,8 @@ class FakeDevice:
 class FakeEngine:
     def __init__(self, pages=64, page_size=4, max_sequences=64, budget=64, caching=True, burst=1):
         pool = PagePool(pages, page_size)
-        self.scheduler = Scheduler(pool, max_sequences, budget, caching, burst, pages * page_size)
+        bursts = Bursts(burst, pages * page_size)
+        self.scheduler = Scheduler(pool, max_sequences, budget, caching, bursts)
         self.device, self.in_flight = FakeDevice(pages, page_size), None
         self.ids = itertools.count()
 
@@ -124,7 +169,7 @@ class FakeEngine:
         constraints = Constraints(VOCAB, stop_ids=stop_ids)
         request = Request(str(next(self.ids)), prompt, None, params, constraints, max_tokens)
         request.beams = beam and BeamSearch(beam)
-        request.plain = not (beam or lockstep)
+        request.plain = not lockstep
         for _ in range(beam.beam_width if beam else n):
             request.add_sequence(int(request.id) % 2, None, None)
         self.scheduler.add(request)

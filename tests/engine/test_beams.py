@@ -13,6 +13,7 @@ from tests.tiny import edit_json, reference_model
 # Many, so that random weights often end a beam early.
 EOS_IDS = [2, *range(100, 384, 12)]
 SETTINGS = list(itertools.product([1.0, 0.0, 2.0, -0.5], [False, True, "never"]))
+BURSTS = {**ROOMY, "max_num_seqs": 16, "decode_steps": 5}
 
 
 @pytest.fixture(scope="module")
@@ -58,16 +59,41 @@ def test_every_penalty_and_stopping_rule(borrow, folder, width):
     assert endings == {"stop", "length"}
 
 
-def test_under_preemption(borrow, folder):
-    llm, params = borrow(folder, **TIGHT), BeamSearchParams(3, 24, 2.0, early_stopping="never")
+@pytest.mark.parametrize("width", [3, 7])
+def test_in_bursts_beside_samples(borrow, folder, width):
+    llm, endings = borrow(folder, **BURSTS), set()
+    sampling = SamplingParams(seed=1, max_tokens=40, ignore_eos=True)
+    (alone,) = llm.generate(id_prompt(20), sampling)
+    engine = llm._engine
+    for index, (penalty, early) in enumerate(SETTINGS[:9]):
+        params = BeamSearchParams(width, 22, length_penalty=penalty, early_stopping=early)
+        prompts = [id_prompt(12 + index, index), id_prompt(20), id_prompt(30 + index, 9 + index)]
+        first, sample, second = requests = engine.prepare(prompts, [params, sampling, params])
+        engine.add(requests)
+        before = llm.stats().steps
+        while engine.busy:
+            engine.step()
+        assert llm.stats().steps - before < 20
+        assert sample.sequences[0].output == alone.outputs[0].token_ids
+        for output in map(engine.beam_output, (first, second)):
+            assert_equals_transformers(folder, params, output)
+            endings |= {beam.finish_reason for beam in output.sequences}
+    assert endings == {"stop", "length"}
+
+
+@pytest.mark.parametrize("options", [{}, dict(max_num_seqs=16, decode_steps=4)])
+def test_under_preemption(borrow, folder, options):
+    llm = borrow(folder, **TIGHT, **options)
+    params = BeamSearchParams(3, 24, 2.0, early_stopping="never")
     with preempting(llm):
         outputs = llm.beam_search([id_prompt(5 + seed, seed) for seed in range(20)], params)
     for output in outputs:
         assert_equals_transformers(folder, params, output)
 
 
-def test_bad_words_are_banned_without_renormalising(borrow, folder):
-    llm, prompt = borrow(folder, **ROOMY), id_prompt(9)
+@pytest.mark.parametrize("options", [ROOMY, BURSTS])
+def test_bad_words_are_banned_without_renormalising(borrow, folder, options):
+    llm, prompt = borrow(folder, **options), id_prompt(9)
     tokenizer, params = llm.get_tokenizer(), BeamSearchParams(4, 8)
     said = {token for beam in llm.beam_search(prompt, params)[0].sequences for token in beam.tokens}
     params.bad_words = [w for t in said - {*EOS_IDS} if (w := tokenizer.decode([t])).isalnum()]

@@ -1,0 +1,28 @@
+"""What the Mosaic GPU kernels have in common."""
+
+from typing import Any
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+WARPS = 4  # in a warpgroup, which Pallas calls a thread
+
+
+def row_for_each_warp(width: int) -> Any:
+    """The layout of [a multiple of WARPS, width], in which a warp's 32 lanes divide a row."""
+    tiling = plgpu.Tiling(((WARPS, width), (width // 32,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+
+
+def load(ref: Any, layout: Any) -> jax.Array:
+    """From device memory straight into registers."""
+    index = ((),) if jax.__version_info__ < (0, 11, 2) else ()  # Required before, refused after.
+    return plgpu.load(ref, *index, layout=layout, optimized=False)
+
+
+def store(ref: Any, value: jax.Array) -> None:
+    """From registers straight into device memory, however few bytes each lane has."""
+    if hasattr(plgpu, "store"):  # The releases that have it refuse a narrow assignment.
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
