@@ -127,8 +127,6 @@ class Intake:
             self.codec("stop")
         if params.structured_outputs:
             self.codec("structured_outputs")
-            if params.ignore_eos:
-                raise ValueError("structured_outputs ends with EOS, so ignore_eos must be False")
             assert self._grammars
             grammar = self._grammars.compile(params.structured_outputs)
         constraints = Constraints(

@@ -21,9 +21,16 @@ from jaxserve.ops import sampling
 from jaxserve.ops.beams import rank
 from jaxserve.ops.logits import Logits
 from jaxserve.ops.logprobs import beam_candidates
+from jaxserve.outputs import table_width
 from jaxserve.runtime import sampler_programs as stages
 from jaxserve.runtime.geometry import Geometry
-from jaxserve.runtime.layouts import BEAM_DEPTH, beams_layout, draws_layout, tokens_layout
+from jaxserve.runtime.layouts import (
+    BEAM_DEPTH,
+    BURST_TOP,
+    beams_layout,
+    draws_layout,
+    tokens_layout,
+)
 from jaxserve.runtime.model_programs import Weights, copy, kernels, record, resolve, run_trunk
 from jaxserve.runtime.programs import Program
 
@@ -80,6 +87,17 @@ def burst(
     is_live = batch.slots < nowhere
     slots = jnp.where(is_live, batch.table[each, page] * geometry.page_size + offset, nowhere)
 
+    def constrain(raw: Logits, state: State, step: Array) -> Logits:
+        # Both branches edit, since one that passed its logits on unchanged would copy them.
+        def edited() -> Logits:
+            return stages.apply_edits(raw, edits, state.latest)
+
+        def penalized() -> Logits:
+            table = state.table[rows.hidden_row]
+            return stages.apply_penalties(edited(), rows, state.history, table, step)
+
+        return lax.cond(stages.has_penalties(rows), penalized, edited)
+
     def move_beams(state: State, raw: Logits, logits: Logits, step: Array) -> tuple[State, Array]:
         pairs = beam_candidates(raw, logits, BEAM_DEPTH)
         totals = state.logprobs[:, None] + pairs[..., 0].view(jnp.float32)
@@ -104,16 +122,17 @@ def burst(
         )
         x, caches = run_trunk(geometry, model, model.embed(tokens), moved, state.caches)
         raw = Logits.of(model.logits(model.finish(x[rows.hidden_row], kernels(geometry, size))))
-        logits = stages.apply_edits(raw, edits, state.latest)
+        state = state._replace(caches=caches, history=history)
+        logits = constrain(raw, state, step)
         reach = _filter(logits, rows, geometry.on_gpu)
         tokens = stages.draw_tokens(logits, rows, reach, step)
         source = logits if geometry.logprobs_mode == "processed_logprobs" else raw
-        table = stages.report_tokens(geometry.logprobs_mode, 0, source, rows, reach, tokens)
+        table = _report(geometry, source, rows, reach, tokens)
         state, ranking = lax.cond(
             beams.is_beam.any(),
             lambda state: move_beams(state, raw, logits, step),
             lambda state: (state, jnp.zeros((size, 2, 3), jnp.int32)),
-            state._replace(caches=caches, history=history, latest=jnp.maximum(tokens, 0)),
+            state._replace(latest=jnp.maximum(tokens, 0)),
         )
         return state, (tokens, table, ranking)
 
@@ -148,4 +167,18 @@ def _filter(logits: Logits, rows: SimpleNamespace, on_gpu: bool) -> Array:
         # A branch joins the CUDA graph only if it has no loop. Otherwise the host would decide it.
         lambda: sampling.search_reach(logits, reach, rows.temperature, goal, unroll=on_gpu),
         lambda: reach,
+    )
+
+
+def _report(
+    geometry: Geometry, logits: Logits, rows: SimpleNamespace, reach: Array, tokens: Array
+) -> Array:
+    def table(top: int) -> Array:
+        return stages.report_tokens(geometry.logprobs_mode, top, logits, rows, reach, tokens)
+
+    most = min(geometry.max_logprobs, BURST_TOP)
+    return lax.cond(
+        rows.alternatives.any(),
+        lambda: table(most),
+        lambda: jnp.pad(table(0), ((0, 0), (0, table_width(most) - table_width(0)))),
     )

@@ -13,6 +13,7 @@ import numpy as np
 from jaxserve.runtime.geometry import Geometry
 
 BEAM_DEPTH = 32  # next tokens of each beam that a burst ranks
+BURST_TOP = 20  # alternatives whose logprobs a burst can report
 _ALIGNMENT = 64  # XLA may hand a kernel a field where it lies, and kernels want 256 bytes
 
 
@@ -57,8 +58,16 @@ def tokens_layout(geometry: Geometry, tokens: int) -> Layout:
 
 @functools.cache
 def draws_layout(rows: int) -> Layout:
-    floats = ("temperature", "top_p", "min_p_reach")
-    integers = ("hidden_row", "latest", "position", "greedy", "top_k")
+    floats = ("temperature", "top_p", "min_p_reach", "repetition", "presence", "frequency")
+    integers = (
+        "hidden_row",
+        "latest",
+        "position",
+        "prompt_length",
+        "greedy",
+        "top_k",
+        "alternatives",
+    )
     return Layout(dict.fromkeys(integers + floats, (rows,)) | {"key": (rows, 2)}, floats)
 
 
@@ -67,9 +76,3 @@ def beams_layout(rows: int) -> Layout:
     """For a burst. A row that is no beam is the `first` of a search of its own."""
     shapes = dict.fromkeys(("is_beam", "first", "logprob"), (rows,))
     return Layout({**shapes, "stops": (rows, BEAM_DEPTH)}, ("logprob",))
-
-
-def penalties_layout(geometry: Geometry, rows: int) -> Layout:
-    floats = ("repetition", "presence", "frequency")
-    shapes = dict.fromkeys(("prompt_length", "length", *floats), (rows,))
-    return Layout({**shapes, "table": (rows, geometry.table_width)}, floats)

@@ -18,9 +18,9 @@ from jaxserve.ops.logits import Logits
 from jaxserve.ops.sampling import SHORTLIST
 from jaxserve.runtime.batch import page_table
 from jaxserve.runtime.geometry import Geometry
-from jaxserve.runtime.layouts import BEAM_DEPTH, beams_layout, draws_layout, penalties_layout
+from jaxserve.runtime.layouts import BEAM_DEPTH, BURST_TOP, beams_layout, draws_layout
 from jaxserve.runtime.programs import Programs
-from jaxserve.sampling_params import SamplingParams
+from jaxserve.runtime.sampler_programs import has_penalties
 
 
 def fits_burst(request: Request) -> bool:
@@ -29,16 +29,11 @@ def fits_burst(request: Request) -> bool:
     if request.beams:
         return not params.stop and params.n + len(request.constraints.stop_ids) <= BEAM_DEPTH
     return not (
-        params.logprobs
+        (params.logprobs or 0) > BURST_TOP
         or params.top_k > SHORTLIST
         or params.logits_processors
         or params.structured_outputs
-        or _has_penalty(params)
     )
-
-
-def _has_penalty(p: SamplingParams) -> bool:
-    return p.repetition_penalty != 1 or bool(p.presence_penalty or p.frequency_penalty)
 
 
 @dataclass
@@ -76,6 +71,11 @@ class Draws:
         fields.hidden_row[:count] = rows
         fields.latest[:count] = [chunk.tokens[-1] for chunk in chunks]
         fields.position[:count] = [chunk.stop for chunk in chunks]
+        fields.prompt_length[:count] = [seq.prompt.length for seq in self.sequences]
+        fields.alternatives[:count] = [p.logprobs or 0 for p in params]
+        fields.repetition[:] = [p.repetition_penalty for p in params] + [1] * (size - count)
+        fields.presence[:count] = [p.presence_penalty for p in params]
+        fields.frequency[:count] = [p.frequency_penalty for p in params]
         fields.key[:count] = [seq.random_key for seq in self.sequences]
         fields.temperature[:count] = [p.temperature for p in params]
         fields.top_k[:count] = [p.top_k for p in params]
@@ -147,18 +147,12 @@ class Draws:
             yield edits
 
     def _penalize(self, logits: Logits) -> Logits:
-        params, count = self.params, len(self.params)
-        if not any(map(_has_penalty, params)):
+        if not has_penalties(self.rows):
             return logits
-        packed, rows = penalties_layout(self.geometry, self.size).new()
-        table = page_table(self.chunks)
-        rows.table[:count, : table.shape[1]] = table
-        rows.length[:] = self.rows.position
-        rows.prompt_length[:count] = [seq.prompt.length for seq in self.sequences]
-        rows.repetition[:count] = [p.repetition_penalty for p in params]
-        rows.presence[:count] = [p.presence_penalty for p in params]
-        rows.frequency[:count] = [p.frequency_penalty for p in params]
-        return self._run("penalize", logits, packed)
+        table = np.zeros((self.size, self.geometry.table_width), np.int32)
+        held = page_table(self.chunks)
+        table[: len(held), : held.shape[1]] = held
+        return self._run("penalize", logits, self.packed, table)
 
     def _mask(self, logits: Logits) -> Logits:
         """Allowed tokens and structured outputs."""

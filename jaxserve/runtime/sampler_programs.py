@@ -15,7 +15,7 @@ from jaxserve.ops import constraints, sampling
 from jaxserve.ops.logits import BLOCK, Logits
 from jaxserve.ops.logprobs import beam_candidates, logprob_table
 from jaxserve.runtime.geometry import Geometry
-from jaxserve.runtime.layouts import draws_layout, penalties_layout
+from jaxserve.runtime.layouts import draws_layout
 from jaxserve.runtime.model_programs import resolve
 from jaxserve.runtime.programs import Program
 
@@ -31,12 +31,10 @@ def sampler_programs(geometry: Geometry) -> Iterator[Program]:
         reach = goal = ShapeDtypeStruct((rows,), jnp.float32)
         edits = ShapeDtypeStruct((rows, EDITS_PER_ROW, 3), jnp.int32)
         words = ShapeDtypeStruct((rows, geometry.padded_vocab // 32), jnp.uint32)
-        penalties = penalties_layout(geometry, rows).shape
+        table = ShapeDtypeStruct((rows, geometry.table_width), jnp.int32)
 
         yield Program("edit", rows, edit, (logits, draws, edits), reads=("drawn",))
-        yield Program(
-            "penalize", rows, partial(penalize, geometry), (logits, penalties), reads=("history",)
-        )
+        yield Program("penalize", rows, penalize, (logits, draws, table), reads=("history",))
         yield Program("mask", rows, mask, (logits, words))
         yield Program("shortlist", rows, shortlist, (logits, draws))
         yield Program("search", rows, search, (logits, draws, reach, goal))
@@ -57,12 +55,21 @@ def apply_edits(logits: Logits, edits: Array, latest: Array) -> Logits:
     return Logits.of(constraints.edit(logits.flat, tokens, conditions, amounts, latest))
 
 
-def penalize(geometry: Geometry, history: Array, logits: Logits, packed: Array) -> tuple[Logits]:
-    rows = penalties_layout(geometry, len(logits.peaks)).read(packed)
-    tokens = jnp.take(history, rows.table, axis=0, mode="clip").reshape(len(rows.table), -1)
+def penalize(history: Array, logits: Logits, packed: Array, table: Array) -> tuple[Logits]:
+    return (apply_penalties(logits, draws_layout(len(table)).read(packed), history, table, 0),)
+
+
+def has_penalties(rows: SimpleNamespace) -> Array:
+    return ((rows.repetition != 1) | (rows.presence != 0) | (rows.frequency != 0)).any()
+
+
+def apply_penalties(
+    logits: Logits, rows: SimpleNamespace, history: Array, table: Array, step: Array | int
+) -> Logits:
+    tokens = jnp.take(history, table, axis=0, mode="clip").reshape(len(table), -1)
+    lengths = rows.prompt_length, rows.position + step
     penalties = rows.repetition, rows.presence, rows.frequency
-    values = constraints.penalize(logits.flat, tokens, rows.prompt_length, rows.length, *penalties)
-    return (Logits.of(values),)
+    return Logits.of(constraints.penalize(logits.flat, tokens, *lengths, *penalties))
 
 
 def mask(logits: Logits, words: Array) -> tuple[Logits]:

@@ -23,6 +23,7 @@ def assert_same(got, want):
     for a, b in zip(got, want, strict=True):
         assert (a.token_ids, a.text, a.finish_reason) == (b.token_ids, b.text, b.finish_reason)
         np.testing.assert_allclose(a.logprobs.values, b.logprobs.values, atol=1e-4)
+        assert [list(entry) for entry in a.logprobs] == [list(entry) for entry in b.logprobs]
 
 
 @pytest.mark.parametrize(
@@ -33,14 +34,17 @@ def assert_same(got, want):
         (dict(top_p=0.7, min_p=0.05), True),
         (dict(logit_bias={9: 4.0}, min_tokens=6, stop_token_ids=[9]), True),
         (dict(stop=["e", "t"], min_tokens=12), True),
-        (dict(repetition_penalty=1.3), False),
+        (dict(repetition_penalty=1.3, logprobs=5), True),
+        (dict(presence_penalty=-2.0, frequency_penalty=0.7, logit_bias={9: 4.0}), True),
         (dict(top_k=100), False),
         (dict(allowed_token_ids=list(range(10, 200))), False),
     ],
 )
 def test_bursts_give_the_tokens_of_single_steps(borrow, tiny_checkpoint, options, bursts):
     prompts = [id_prompt(15, 1), id_prompt(37, 2)]
-    params = SamplingParams(n=2, seed=1, max_tokens=30, logprobs=0, ignore_eos=True, **options)
+    params = SamplingParams(
+        n=2, seed=1, max_tokens=30, ignore_eos=True, **{"logprobs": 0} | options
+    )
     want, single = run(borrow(tiny_checkpoint, **ROOMY), prompts, params)
     got, steps = run(borrow(tiny_checkpoint, **FEW, decode_steps=4), prompts, params)
     assert_same(got, want)
