@@ -173,12 +173,11 @@ def _filter(logits: Logits, rows: SimpleNamespace, on_gpu: bool) -> Array:
 def _report(
     geometry: Geometry, logits: Logits, rows: SimpleNamespace, reach: Array, tokens: Array
 ) -> Array:
-    def table(top: int) -> Array:
-        return stages.report_tokens(geometry.logprobs_mode, top, logits, rows, reach, tokens)
-
     most = min(geometry.max_logprobs, BURST_TOP)
-    return lax.cond(
-        rows.alternatives.any(),
-        lambda: table(most),
-        lambda: jnp.pad(table(0), ((0, 0), (0, table_width(most) - table_width(0)))),
-    )
+    blank = jnp.zeros((len(tokens), table_width(most)), jnp.int32)
+
+    def table(top: int) -> Array:
+        own = stages.report_tokens(geometry.logprobs_mode, top, logits, rows, reach, tokens)
+        return lax.dynamic_update_slice(blank, own, (0, 0))
+
+    return lax.switch(rows.detail.max(), [lambda: blank, partial(table, 0), partial(table, most)])

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -26,12 +28,32 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
     # Otherwise every layer reads the step's input where it lies, and since that moves from step to
     # step, every layer's node in the CUDA graph is recorded again.
     "xla_gpu_enable_dynamic_slice_fusion": False,
+    # It counts the donated pages twice in a loop, and recomputes values to save what is not short.
+    "xla_disable_hlo_passes": "rematerialization",
 }
 
 Key = tuple[str, int]
 
-# Lowering is pure Python. In turns, the first programs reach the compiler sooner.
 _LOWERING = threading.Lock()
+_TRACEBACKS = "jax_traceback_in_locations_limit"
+
+
+@contextlib.contextmanager
+def _turn_to_lower() -> Iterator[None]:
+    """Lowering is pure Python, and most of a cold start. In turns, the compiler gets work sooner.
+
+    A third of it would go to collecting garbage, and to noting where each operation came from.
+    """
+    with _LOWERING:
+        collects, frames = gc.isenabled(), jax.config.values[_TRACEBACKS]
+        gc.disable()
+        jax.config.update(_TRACEBACKS, 0)
+        try:
+            yield
+        finally:
+            jax.config.update(_TRACEBACKS, frames)
+            if collects:
+                gc.enable()
 
 
 @dataclass(frozen=True)
@@ -163,7 +185,7 @@ class Programs:
     def _compile(self, key: Key) -> jax.stages.Compiled:
         def compile() -> jax.stages.Compiled:
             on_gpu = self.mesh.local_devices[0].platform == "gpu"
-            with _LOWERING:
+            with _turn_to_lower():
                 lowered = self.trace(key).lower()
             # By default processes share out the tuning, and wait for one that hit the cache.
             alone = {"xla_gpu_shard_autotuning": False} if self.mesh.is_multi_process else {}

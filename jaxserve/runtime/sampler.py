@@ -72,7 +72,7 @@ class Draws:
         fields.latest[:count] = [chunk.tokens[-1] for chunk in chunks]
         fields.position[:count] = [chunk.stop for chunk in chunks]
         fields.prompt_length[:count] = [seq.prompt.length for seq in self.sequences]
-        fields.alternatives[:count] = [p.logprobs or 0 for p in params]
+        fields.detail[:count] = [0 if p.logprobs is None else 1 + (p.logprobs > 0) for p in params]
         fields.repetition[:] = [p.repetition_penalty for p in params] + [1] * (size - count)
         fields.presence[:count] = [p.presence_penalty for p in params]
         fields.frequency[:count] = [p.frequency_penalty for p in params]
@@ -101,9 +101,11 @@ class Draws:
                 beams.logprob[rows], beams.stops[rows, : len(stops)] = search.logprobs, stops
         inputs = packed_tokens, self.packed, packed_beams, edits
         self.programs.buffers["drawn"], tokens, logprobs, rankings = self._run("burst", *inputs)
-        if beams.is_beam.any():
-            return Drawn(tokens, logprobs, rankings=rankings)
-        return Drawn(tokens, logprobs)
+        return Drawn(
+            tokens,
+            logprobs if self.rows.detail.any() else None,
+            rankings=rankings if beams.is_beam.any() else None,
+        )
 
     def launch(self) -> Drawn:
         """Launches the stages that follow the forward program."""
@@ -113,8 +115,8 @@ class Draws:
         reach = self._filter(logits, reach)
         tokens = self.programs.buffers["drawn"] = self._run("draw", logits, self.packed, reach)
         drawn = Drawn(tokens, errors=self.errors)
-        if tops := [p.logprobs for p in self.params if p.logprobs is not None]:
-            top = self.geometry.max_logprobs if max(tops) else 0
+        if detail := self.rows.detail.max():
+            top = self.geometry.max_logprobs if detail > 1 else 0
             source = logits if self.geometry.logprobs_mode == "processed_logprobs" else raw
             drawn.logprobs = self._run(f"report_top{top}", source, self.packed, reach)
         if any(seq.request.beams for seq in self.sequences):
