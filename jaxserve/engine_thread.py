@@ -65,6 +65,10 @@ class Submission:
         self._inbox: deque[tuple[int, Any, bool] | EngineError] = deque()
         self._waiter: asyncio.Future[None] | None = None
 
+    def id_of(self, request: Request) -> str:
+        """The id that the caller knows it by. The engine's own may equal another caller's label."""
+        return request.id if self.label is None else self.label
+
     def __aiter__(self) -> Submission:
         return self
 
@@ -175,9 +179,9 @@ class EngineThread:
             if self._readers.pop(request, None):
                 self.engine.abort(request)
 
-    def abort(self, label: str) -> None:
+    def abort(self, request_id: str) -> None:
         for request, reader in self._readers.items():
-            if label in (reader.submission.label, request.id):
+            if reader.submission.id_of(request) == request_id:
                 self.engine.abort(request)
 
     def _run(self) -> None:
@@ -244,7 +248,7 @@ class EngineThread:
             tokens = max([len(sample.output) for sample in request.sequences])
             if reader.started:
                 waits.append((reader.since, tokens - reader.tokens))
-            elif not request.beams:
+            elif tokens and not request.beams:
                 self.first_token.add(now - reader.since)
             reader.since, reader.started, reader.tokens = now, True, tokens
         for (since, new), count in Counter(waits).items():
@@ -285,7 +289,7 @@ class EngineThread:
             output = self.engine.beam_output(request)
         else:
             output = self.engine.output(request, delta=submission.mode == "delta")
-            output.request_id = submission.label or output.request_id
+            output.request_id = submission.id_of(request)
         return submission, (reader.place, output, request.finished)
 
 

@@ -108,6 +108,20 @@ def test_abort_ends_every_sample_and_only_its_own_request(llm, steps, after):
     asyncio.run(scenario())
 
 
+def test_abort_does_not_mistake_a_label_for_the_engines_own_id(llm, steps):
+    async def scenario():
+        spared = await admitted(llm, 1, collect(llm.generate("a", exactly(2), "spared")))
+        (request,) = llm._thread._readers
+        doomed = await admitted(llm, 2, collect(llm.generate("b", exactly(2), request.id)))
+        await llm.abort(request.id)
+        await steps(10)
+        return [(await task)[-1].outputs[0].finish_reason for task in (spared, doomed)]
+
+    timed = sum(llm._thread.first_token.counts)
+    assert asyncio.run(scenario()) == ["length", "abort"]
+    assert sum(llm._thread.first_token.counts) == timed + 1  # the other had no first token
+
+
 def test_cancelling_one_of_two_with_the_same_id_spares_the_other(llm, steps):
     async def scenario():
         leaves = await admitted(llm, 1, collect(llm.generate("a", exactly(50), "same")))
