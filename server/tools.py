@@ -153,7 +153,12 @@ class TaggedCalls(Reader):
                 self.held = self.held.lstrip()
                 self.after_call = not self.held
             before, tag, rest = self.held.partition(OPEN)
-            if not tag or not (found := _leading_call(rest, last)):
+            found = _leading_call(rest, last) if tag else None
+            if tag and last and not found:
+                # Only now is it certain that this is no call. A good one may follow it.
+                content, self.held = content + before + tag, rest
+                continue
+            if not found:
                 break
             call, self.held = found
             content, self.after_call = content + before.rstrip(), True

@@ -39,6 +39,13 @@ def read_in_pieces(reader, text, rng):
         (lambda: TaggedCalls(True), f"{tagged(ADD)} Done", "Done", [ADDED]),
         (lambda: TaggedCalls(True), f"<tool_call>{ADD}</tool", "", [ADDED]),
         (lambda: TaggedCalls(True), tagged("{oops"), tagged("{oops"), []),
+        (lambda: TaggedCalls(True), f"{tagged('{oops')}\n{tagged(ADD)}", tagged("{oops"), [ADDED]),
+        (
+            lambda: TaggedCalls(True),
+            f"I use <tool_call>. {tagged(ADD)}",
+            "I use <tool_call>.",
+            [ADDED],
+        ),
         (lambda: TaggedCalls(True), tagged("[1]"), tagged("[1]"), []),
         (lambda: TaggedCalls(True), 'x <tool_call>{"name', 'x <tool_call>{"name', []),
         (ListOfCalls, f"[{ADD}, {ECHO}]", "", [ADDED, ECHOED]),
