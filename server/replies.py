@@ -164,7 +164,12 @@ class CompletionReply(Reply):
             return
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         if prompt and self.body.echo:
-            self._add_logprobs(columns, prompt.prompt_token_ids, prompt.prompt_logprobs, 0, False)
+            end = self._add_logprobs(
+                columns, prompt.prompt_token_ids, prompt.prompt_logprobs, 0, False
+            )
+            # What a tokenizer puts before a text, such as BOS, is not echoed.
+            if (added := end - len(echoed)) > 0:
+                columns["text_offset"] = [max(0, at - added) for at in columns["text_offset"]]
         offset = self._offsets.get(choice["index"], len(echoed))
         skip = self.body.skip_special_tokens
         offset = self._add_logprobs(columns, sample.token_ids, sample.logprobs, offset, skip)

@@ -129,6 +129,14 @@ def test_bos_is_added_once(unusual):
     assert "Hello!" in unusual.log.read_text()
 
 
+def test_an_added_bos_takes_no_room_in_the_echoed_text(unusual):
+    body = dict(prompt="Hello world!", echo=True, logprobs=0, allowed_token_ids=[63], max_tokens=2)
+    (choice,) = unusual.ok("/v1/completions", **body)["choices"]
+    tokens, offsets = (choice["logprobs"][name] for name in ("tokens", "text_offset"))
+    pieces = [choice["text"][a:b] for a, b in zip(offsets, [*offsets[1:], None], strict=True)]
+    assert (tokens[0], pieces) == ("<|im_start|>", ["", *tokens[1:]])
+
+
 def test_the_checkpoints_sampling_applies_only_if_the_request_has_none(unusual, tmp_path):
     def distinct(server=unusual, **options):
         reply = server.ok("/v1/completions", prompt="Hello", n=4, seed=0, **options)
