@@ -12,6 +12,7 @@ from typing import Any
 
 from jaxserve.errors import EngineError
 from jaxserve.llm import LLM
+from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.sampling_params import SamplingParams
 
 try:
@@ -50,8 +51,10 @@ class JaxserveLM(TemplateLM):
                 raise ValueError(f"{', '.join(options)} cannot be set on an LLM that already runs")
             self.llm = pretrained
         else:
-            if max_length:
-                options.setdefault("max_model_len", max_length + 1)
+            if max_length and "max_model_len" not in options:
+                # One more for the token to score, unless the model has no position for it.
+                limit = Checkpoint.open(pretrained, options.get("revision")).config.max_length
+                options["max_model_len"] = max_length + 1 if max_length < limit else max_length
             self.llm = LLM(pretrained, **_devices(device) | options)
         # A window of the harness is the model's input, and the token to score comes after it.
         self.max_length = min(max_length or self.llm.max_model_len, self.llm.max_model_len - 1)
@@ -79,7 +82,11 @@ class JaxserveLM(TemplateLM):
         if add_special_tokens is None:
             has_bos = string.startswith(self.tokenizer.decode(self.prefix_token_id))
             add_special_tokens = not has_bos and self.add_bos_token is not False
-        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
+        ids = self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
+        bos = self.tokenizer.bos_token_id
+        if add_special_tokens and self.add_bos_token and bos is not None and ids[:1] != [bos]:
+            return [bos, *ids]  # this tokenizer adds none unless it is told to
+        return ids
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from pytest import approx
 from jaxserve.integrations.lm_eval import JaxserveLM
 from tests.engines import TIGHT
 from tests.server.harness import KEY, Server, as_flags
+from tests.tiny import edit_json
 
 CONTEXT = "The largest planet in the solar system is Jupiter. " * 4 + "The capital of France is"
 PAIRS = [(CONTEXT, ending) for ending in (" Paris", " Rome", " not known to me")]
@@ -82,6 +84,19 @@ def test_long_texts_are_cut_as_hf_cuts_them(in_process, reference):
         ("generate_until", [(text, {"until": [], "max_gen_toks": 5})]),
     ]:
         assert ask(in_process, method, args) == approx(ask(reference, method, args), abs=1e-2)
+
+
+def test_the_models_full_length_and_a_forced_bos(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    edit_json(copy / "config.json", max_position_embeddings=128)
+    edit_json(copy / "tokenizer_config.json", bos_token="<|im_start|>")
+    hf = get_model("hf")(str(copy), device="cpu", add_bos_token=True)
+    options = dict(devices="cpu", max_num_batched_tokens=1)
+    model = JaxserveLM(str(copy), max_length=128, add_bos_token=True, **options)
+    with model.llm:
+        assert (model.max_length, model.tok_encode("Hello")[0]) == (127, 1)
+        for text in ("Hello", "<|im_start|>Hello", ""):
+            assert model.tok_encode(text) == hf.tok_encode(text)
 
 
 def test_choices_share_their_context(in_process):
