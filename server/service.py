@@ -79,13 +79,21 @@ class Service:
         if (body.prompt is None) == (not body.messages):
             raise ValueError("prompt: send either this or messages")
         if body.prompt is None:
-            ids = list((await self._chat_prompt(body))["prompt_token_ids"])
+            ids = await asyncio.to_thread(self._expanded, await self._chat_prompt(body))
         else:
             self._check_length("prompt", len(body.prompt))
             ids = await asyncio.to_thread(
                 self._codec().encode, body.prompt, body.add_special_tokens
             )
         return {"count": len(ids), "max_model_len": self.engine.max_model_len, "tokens": ids}
+
+    def _expanded(self, prompt: Json) -> list[int]:
+        """The ids that the model reads: a template writes one for an image, which takes many."""
+        if "multi_modal_data" not in prompt:
+            return list(prompt["prompt_token_ids"])
+        # With a seed of its own, it leaves the engine's sequence of seeds alone.
+        (request,) = self.engine.prepare([prompt], [SamplingParams(seed=0)])
+        return request.prompt.tokens.tolist()
 
     def detokenize(self, body: DetokenizeBody) -> Json:
         self._check_model(body.model)
@@ -98,13 +106,13 @@ class Service:
         return [{"id": name, **common, **sizes} for name in self.settings.model_names]
 
     def model(self, name: str) -> Json:
-        self._check_model(name)
+        self._check_model(name, required=True)
         return self.models()[self.settings.model_names.index(name)]
 
-    def _check_model(self, name: str | None) -> None:
-        if name and name not in self.settings.model_names:
+    def _check_model(self, name: str | None, required: bool = False) -> None:
+        if (name or required) and name not in self.settings.model_names:
             served = ", ".join(self.settings.model_names)
-            raise HTTPException(404, f"model: {name[:200]!r} is not served here; use {served}")
+            raise HTTPException(404, f"model: {name!r:.200} is not served here; use {served}")
 
     def _check_length(self, field: str, characters: int) -> None:
         """Tokenizing takes far more memory than the text, so a hopeless one is refused unread."""

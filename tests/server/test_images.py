@@ -13,7 +13,7 @@ from PIL import Image
 from jaxserve.server import media
 from jaxserve.server.settings import Settings
 from tests.server.harness import ROOMY, Server
-from tests.tiny import make_checkpoint
+from tests.tiny import SPECIAL_TOKENS, make_checkpoint
 
 
 def png(size=(56, 56), colour="red"):
@@ -141,6 +141,13 @@ def test_a_vision_model_sees_the_picture(tmp_path, hosts):
         red = pytest.approx(logprob(data_url(png())), abs=1e-4)
         assert logprob(f"http://{allowed}/red") == red != logprob(data_url(png(colour="blue")))
         assert logprob(data_url(png((1, 1)))) < 0 and logprob(data_url(png((26, 28)))) < 0
+        part = {"type": "image_url", "image_url": data_url(png((112, 112)))}
+        for sizes, tokens in [({}, 16), ({"max_pixels": 56 * 56}, 4)]:
+            body = dict(messages=[{"role": "user", "content": [part]}], mm_processor_kwargs=sizes)
+            ids = server.ok("/tokenize", **body)["tokens"]
+            assert ids.count(SPECIAL_TOKENS.index("<|image_pad|>")) == tokens
+            reply = server.ok("/v1/chat/completions", max_tokens=1, return_token_ids=True, **body)
+            assert reply["prompt_token_ids"] == ids
         for urls, reason in [
             ([data_url(png((4000, 4000)))], "pixels"),
             ([data_url(png()[:60])], "image"),

@@ -121,6 +121,7 @@ def test_routes_that_are_not_served(tight):
     # lm-evaluation-harness would choose a faulty tokenizer if it found this one.
     assert refusal(tight, "/tokenizer_info", None, 404)
     assert refusal(tight, "/sleep", {}, 404)
+    assert "not served" in refusal(tight, "/v1/models/", None, 404)
     assert refusal(tight, "/v1/completions", None, 405)
 
 
