@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import gc
 import logging
 import os
@@ -97,8 +96,11 @@ def prepare_interpreter(service: Service) -> None:
         # The first chat would otherwise import transformers, and hold up every stream meanwhile.
         hello = [{"role": "user", "content": "Hello"}]
         template = service.settings.chat_template
-        with contextlib.suppress(*(() if template else (ValueError,))):
+        try:
             codec.render_chat(hello, chat_template=template)
+        except ValueError:
+            if template:  # a model may have none, but one that was given has to work
+                raise
     # The engine's thread gives up the GIL many times a step, and by default waits up to 5 ms to
     # get it back each time.
     sys.setswitchinterval(0.0005)
