@@ -1,6 +1,5 @@
 """A Hugging Face checkpoint, on the hub or in a folder."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +10,14 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from tqdm.auto import tqdm
 
+from jaxserve.files import TOKENIZER_FILES, read_json
 from jaxserve.models import orbax_format
 from jaxserve.models.config import ModelConfig
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_MODEL_SETTINGS = ["config.json", "generation_config.json", "*processor_config.json"]
-_TOKENIZER_FILES = ["token*", "*_tokens*.json", "vocab.json", "merges.txt", "chat_template.*"]
+_MODEL_SETTINGS = ("config.json", "generation_config.json", "*processor_config.json")
 _SAMPLING_NAMES = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -77,16 +76,21 @@ class Checkpoint:
 
     def settings(self, tokenizer: str | None = None) -> dict[str, bytes]:
         """The files that go with the weights, by name. The tokenizer's may come from elsewhere."""
-        words = self.folder
-        if tokenizer not in (None, self.hub_name) and not (words := Path(tokenizer or "")).is_dir():
-            words = _download(str(tokenizer), None, _SMALL_FILES)
+        sources = (self.folder, _MODEL_SETTINGS), (self._words(tokenizer), TOKENIZER_FILES)
         return {
-            file.name: file.read_bytes()
-            for folder, patterns in ((self.folder, _MODEL_SETTINGS), (words, _TOKENIZER_FILES))
+            file.relative_to(folder).as_posix(): file.read_bytes()
+            for folder, patterns in sources
             for pattern in patterns
             for file in folder.glob(pattern)
             if file.is_file()
         }
+
+    def _words(self, tokenizer: str | None) -> Path:
+        """The folder with the tokenizer's files."""
+        if tokenizer is None or tokenizer == self.hub_name:
+            return self.folder
+        folder = Path(tokenizer).expanduser()
+        return folder if folder.is_dir() else _download(tokenizer, None, _SMALL_FILES)
 
     def _weight_files(self) -> list[Path]:
         names = [_WEIGHTS]
@@ -103,19 +107,6 @@ class Checkpoint:
                     "weights are read from safetensors files only"
                 )
         return files
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    """A checkpoint's JSON file, or nothing if it has none of that name."""
-    if not file.is_file():
-        return {}
-    try:
-        content = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{file} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{file} must hold a JSON object")
-    return content
 
 
 def read_tensors(file: Path) -> Iterator[tuple[str, np.ndarray]]:
@@ -139,7 +130,7 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
                 name,
                 revision=revision,
                 allow_patterns=patterns,
-                ignore_patterns="*/*",
+                ignore_patterns="*/*.json",  # Named chat templates do lie in a folder.
                 tqdm_class=_NoBar if patterns is _SMALL_FILES else None,
             )
         )

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxserve.models.checkpoint import read_json
+from jaxserve.files import read_json
 from jaxserve.models.vision_config import VisionConfig
 
 MAX_ASPECT_RATIO = 200  # Qwen's own limit

@@ -22,6 +22,7 @@ import numpy as np
 FORMAT = 1
 MANIFEST = "jaxserve.json"
 _WEIGHTS = re.compile(r"weights-(\d+)")
+_EARLIER = re.compile(rf"{_WEIGHTS.pattern}(\.orbax-checkpoint-tmp.*)?")  # whole, or cut short
 _BYTES_AT_ONCE = 2**30
 
 
@@ -46,8 +47,7 @@ def save(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, np.ndar
     if not is_orbax(folder):
         folder.mkdir(parents=True, exist_ok=True)
         _write_manifest(folder, None)  # marks the folder as ours, should this save be cut short
-    # Leftovers of interrupted saves are among these.
-    earlier = {path: int(at[1]) for path in folder.iterdir() if (at := _WEIGHTS.match(path.name))}
+    earlier = {p: int(at[1]) for p in folder.iterdir() if (at := _EARLIER.fullmatch(p.name))}
     name = f"weights-{max(earlier.values(), default=0) + 1}"
     with _checkpointer() as checkpointer:
         checkpointer.save((folder / name).absolute(), dict(tensors))
@@ -129,6 +129,7 @@ def _draft(file: Path) -> Path:
 
 
 def _replace(file: Path, content: bytes) -> None:
+    file.parent.mkdir(exist_ok=True)
     with _draft(file).open("wb") as draft:
         draft.write(content)
         draft.flush()

@@ -5,7 +5,7 @@ Compiled programs take that list, which costs a call next to nothing, and `bind`
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -125,12 +125,6 @@ def load(blueprint: Blueprint, tensors: Iterable[tuple[str, np.ndarray]]) -> lis
         more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
         raise ValueError(f"the checkpoint lacks {', '.join(list(missing)[:5])}{more}")
     return [leaves[leaf] for leaf in range(len(blueprint.weights))]
-
-
-def export(blueprint: Blueprint, leaves: Sequence[jax.Array]) -> Iterator[tuple[str, jax.Array]]:
-    """The inverse of `load`: each tensor under its published name, one at a time."""
-    for name, (leaf, part) in blueprint.parts.items():
-        yield name, part.cut_from(leaves[leaf])
 
 
 def dummy(blueprint: Blueprint) -> list[jax.Array]:

@@ -12,7 +12,6 @@ import hashlib
 import logging
 import os
 import pickle
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -21,11 +20,11 @@ import jax
 import jaxlib
 from jax.experimental import serialize_executable
 
+from jaxserve.files import cache_home, write_to_cache
+
 log = logging.getLogger("jaxserve")
 
-
-def cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxserve"
+_TRACING_OPTIONS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_threefry_partitionable")
 
 
 def enable_jax_cache() -> None:
@@ -63,17 +62,10 @@ class ExecutableCache:
             log.warning("Compiling %s again, as %s cannot be loaded: %s", name, file, error)
         compiled = compile()
         try:
-            # Executables are code, so the folder is private. Ranks may be writing side by side.
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as draft:
-                pickle.dump(serialize_executable.serialize(compiled), draft)
-            os.replace(draft.name, file)
+            write_to_cache(file, pickle.dumps(serialize_executable.serialize(compiled)))
         except Exception as error:
             log.warning("%s could not be kept in %s: %s", name, self._folder, error)
         return compiled
-
-
-_TRACING_OPTIONS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_threefry_partitionable")
 
 
 @functools.cache

@@ -65,7 +65,7 @@ class Codec:
 
     @classmethod
     def load(cls, name_or_folder: str | os.PathLike[str], revision: str | None = None) -> Codec:
-        source = os.fspath(name_or_folder)
+        source = os.path.expanduser(name_or_folder)
         return cls(*load_vocabulary(source, revision), source, revision)
 
     @cached_property

@@ -10,8 +10,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import os
-import tempfile
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -19,16 +17,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-_FILES = (
-    "tokenizer*",
-    "vocab.*",
-    "merges.txt",
-    "tekken.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-    "additional_chat_templates/*",
-)
+from jaxserve.files import TOKENIZER_FILES, cache_home, read_json, write_to_cache
+
 _FORMAT = 1
 
 
@@ -49,19 +39,20 @@ def load_transformers_tokenizer(source: str, revision: str | None) -> Any:
 
 def load_vocabulary(source: str, revision: str | None) -> tuple[Tokenizer, Vocabulary]:
     folder = _folder(source, revision)
-    files = sorted(path for name in _FILES for path in folder.glob(name) if path.is_file())
+    files = sorted(path for name in TOKENIZER_FILES for path in folder.glob(name) if path.is_file())
     if not any(path.name.startswith(("tokenizer.", "vocab.", "tekken.")) for path in files):
         raise ValueError(
             f"tokenizer: {source} has no tokenizer files; name a folder that has them with "
             "tokenizer=, or pass skip_tokenizer_init=True and send token ids"
         )
-    saved = _cache_folder() / f"{_fingerprint(source, folder, files)}.jsonl"
+    saved = cache_home() / "tokenizers" / f"{_fingerprint(source, folder, files)}.jsonl"
     try:
         header, pipeline = saved.read_text(encoding="utf-8").split("\n", 1)
         return Tokenizer.from_str(pipeline), Vocabulary(**json.loads(header))
     except Exception:  # missing or damaged; `tokenizers` raises a bare Exception
         pipeline, vocabulary = _build(source, revision, folder)
-    _save(saved, f"{json.dumps(asdict(vocabulary))}\n{pipeline}")
+    with contextlib.suppress(OSError):  # A read-only disk only costs time.
+        write_to_cache(saved, f"{json.dumps(asdict(vocabulary))}\n{pipeline}".encode())
     return Tokenizer.from_str(pipeline), vocabulary
 
 
@@ -71,7 +62,7 @@ def _folder(source: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        patterns = [*_FILES, "config.json"]
+        patterns = [*TOKENIZER_FILES, "config.json"]
         return Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
     except Exception as error:
         raise ValueError(f"tokenizer: {source!r} is no folder or hub model: {error}") from error
@@ -84,7 +75,7 @@ def _build(source: str, revision: str | None, folder: Path) -> tuple[str, Vocabu
     except Exception as error:
         raise ValueError(f"tokenizer: cannot load the one in {source}: {error}") from error
     # A vision model keeps the template that knows about images in its processor's file.
-    templates = _read_json(folder / "chat_template.json").get("chat_template")
+    templates = read_json(folder / "chat_template.json").get("chat_template")
     templates = templates or tokenizer.chat_template or {}
     return pipeline, Vocabulary(
         special_tokens=dict(tokenizer.special_tokens_map),
@@ -94,7 +85,7 @@ def _build(source: str, revision: str | None, folder: Path) -> tuple[str, Vocabu
 
 
 def _fingerprint(source: str, folder: Path, files: list[Path]) -> str:
-    config = _read_json(folder / "config.json")
+    config = read_json(folder / "config.json")
     # transformers picks the class by these, and for a few models by their hub name.
     choice = [config.get(key) for key in ("model_type", "model_name", "tokenizer_class")]
     name = None if Path(source).is_dir() else source
@@ -104,22 +95,3 @@ def _fingerprint(source: str, folder: Path, files: list[Path]) -> str:
     for path in files:
         digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()[:32]
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.is_file() else {}
-
-
-def _cache_folder() -> Path:
-    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(root) / "jaxserve" / "tokenizers"
-
-
-def _save(path: Path, text: str) -> None:
-    """Atomic, since the ranks of a trainer start together. A read-only disk only costs time."""
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch) / path.name
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(path)

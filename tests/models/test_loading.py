@@ -1,5 +1,6 @@
 import shutil
 
+import huggingface_hub
 import jax
 import ml_dtypes
 import numpy as np
@@ -36,13 +37,13 @@ def blueprint(original):
 
 
 def assert_holds(blueprint, leaves, tensors):
-    exported = dict(weights.export(blueprint, leaves))
-    assert exported.keys() == tensors.keys()
+    assert blueprint.parts.keys() == tensors.keys()
     for name, tensor in tensors.items():
-        np.testing.assert_array_equal(exported[name], tensor.astype(np.float32), err_msg=name)
+        leaf, part = blueprint.parts[name]
+        np.testing.assert_array_equal(part.cut_from(leaves[leaf]), tensor.astype(np.float32), name)
 
 
-def test_sharded_bfloat16_files_load_and_export_unchanged(folder, tensors):
+def test_sharded_bfloat16_files_load_unchanged(folder, tensors):
     model = reference_model(folder).bfloat16()
     (folder / "model.safetensors").unlink()
     model.save_pretrained(folder, max_shard_size="40KB")
@@ -114,6 +115,20 @@ def test_a_wrong_model_argument_is_explained(folder):
             Checkpoint.open(model)
     with pytest.raises(ValueError, match="revision='main'"):
         Checkpoint.open(folder, revision="main")
+
+
+def test_named_chat_templates_are_fetched_and_other_folders_are_not(folder, monkeypatch):
+    wanted, fetched = ["config.json", "additional_chat_templates/tool_use.jinja"], []
+
+    def download(name, allow_patterns, ignore_patterns, **_):
+        files = [*wanted, "onnx/config.json", "model.safetensors"]
+        patterns = dict(allow_patterns=allow_patterns, ignore_patterns=ignore_patterns)
+        fetched.extend(huggingface_hub.utils.filter_repo_objects(files, **patterns))
+        return folder
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    Checkpoint.open("some/model")
+    assert fetched == wanted
 
 
 def test_sampling_defaults_take_our_names(folder):

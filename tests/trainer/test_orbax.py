@@ -9,6 +9,7 @@ import pytest
 from jaxserve import LLM, cli
 from jaxserve.models import orbax_format
 from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.text.codec import Codec
 from tests.engines import ROOMY
 from tests.tiny import edit_json, make_checkpoint
 from tests.trainer.conftest import assert_serves, logprobs, run, stored
@@ -53,11 +54,25 @@ def test_a_vision_model_keeps_its_tower_and_its_image_settings(tmp_path):
     assert (out / name).read_bytes() == (source / name).read_bytes()
 
 
+def test_a_tokenizer_is_saved_with_its_named_templates_and_nothing_else(old, tmp_path, monkeypatch):
+    words, out = shutil.copytree(old, tmp_path / "words"), tmp_path / "out"
+    (words / "token.txt").write_text("not the tokenizer's")
+    (words / "chat_template.jinja").write_text("plain")
+    (words / "additional_chat_templates").mkdir()
+    (words / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools[0].id }}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    cli.main(["convert", str(old), str(out), "--tokenizer", "~/words"])
+    for codec in (Codec.load("~/words"), Codec.load(out)):
+        assert codec.render_chat([{"role": "user", "content": ""}], tools=[{"id": 7}]) == "7"
+    assert not (out / "token.txt").exists()
+
+
 def test_the_present_weights_are_saved_and_can_be_loaded(llm, old, new, tmp_path):
     llm.save_checkpoint(tmp_path)
+    shutil.copytree(tmp_path / "weights-1", tmp_path / "weights-1-best")  # the user's own
     llm.load_weights(new)
     llm.save_checkpoint(tmp_path)
-    assert [path.name for path in tmp_path.glob("weights*")] == ["weights-2"]
+    assert {path.name for path in tmp_path.glob("weights*")} == {"weights-1-best", "weights-2"}
     llm.load_weights(old)
     llm.load_weights(tmp_path)
     assert_serves(llm, new)
