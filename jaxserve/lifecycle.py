@@ -41,7 +41,7 @@ class Lifecycle:
         self.residence = Residence(self.runner.blueprint, self.runner.programs)
         self.asleep: set[str] = set()  # of TAGS
         self.version = 0
-        self._torn: str | None = None  # what stopped an update half way
+        self._torn: dict[str, str] = {}  # the calls that stopped half way, and why
         self._unmerged: dict[str, np.ndarray] = {}  # what an adapter has changed, as it was
 
     def check_ready(self) -> None:
@@ -62,9 +62,8 @@ class Lifecycle:
                 "give them to load_weights"
             )
         if self._torn:
-            raise EngineAsleepError(
-                f"the weights are half updated ({self._torn}); call load_weights again"
-            )
+            call, reason = min(self._torn.items())
+            raise EngineAsleepError(f"the weights are half updated ({reason}); call {call} again")
 
     # Sleep
 
@@ -89,7 +88,7 @@ class Lifecycle:
         """Drops whatever the host holds of the weights."""
         self.residence.forget()
         self._unmerged.clear()
-        self._torn = None
+        self._torn.clear()
 
     def wake_up(self, tags: Sequence[str] | None) -> None:
         tags = TAGS if tags is None else tags
@@ -133,7 +132,8 @@ class Lifecycle:
     def load_weights(self, weights: Weights) -> int:
         self._check_awake(["weights"])
         if isinstance(weights, str | os.PathLike):
-            path = Path(weights).expanduser()
+            if not (path := Path(weights).expanduser()).exists():
+                raise ValueError(f"weights={str(weights)!r} is not a folder or a safetensors file")
             weights = read_tensors(path) if path.is_file() else Checkpoint.open(path).tensors()
         elif isinstance(weights, Mapping):
             weights = list(weights.items())
@@ -148,9 +148,9 @@ class Lifecycle:
     def merge_lora(self, adapter: Adapter, config: Any) -> int:
         self._check_awake(["weights"])
         blueprint, changes = self.runner.blueprint, {}
-        for name, change in _read_changes(adapter, config).items():
-            if blueprint.is_tied_head(name):
-                raise ValueError(f"the adapter changes {name}, which here is the embedding too")
+        for name, change in _read_changes(
+            adapter, config, blueprint.config.tied_embeddings
+        ).items():
             if place := blueprint.locate(name, change.shape):
                 changes[place[1].name] = change
         if missing := changes.keys() & self.residence.missing:
@@ -187,11 +187,15 @@ class Lifecycle:
                     self._unmerged.pop(part.name, None)
         except BaseException as error:
             if written:
-                self._torn = f"{type(error).__name__}: {error}"
+                call = "load_weights" if as_base else "merge_lora"
+                self._torn[call] = f"{type(error).__name__}: {error}"
                 self.engine.scheduler.reset("error", "an update of the weights failed")
             raise
-        if written or as_base:
-            self._torn = None
+        # Neither an iterator that is used up nor an adapter mends a half-loaded base.
+        if written and as_base:
+            self._torn.clear()
+        elif written:
+            self._torn.pop("merge_lora", None)
         return self.version
 
     def _locate(self, pair: Any) -> tuple[int, Part] | None:
@@ -231,7 +235,9 @@ class Lifecycle:
         orbax_format.save(folder, files, self.read_weights())
 
 
-def _read_changes(adapter: Adapter, config: Any) -> dict[str, lora.LowRank | np.ndarray]:
+def _read_changes(
+    adapter: Adapter, config: Any, tied: bool
+) -> dict[str, lora.LowRank | np.ndarray]:
     if adapter is None:
         return {}
     if isinstance(adapter, str | os.PathLike):
@@ -247,4 +253,5 @@ def _read_changes(adapter: Adapter, config: Any) -> dict[str, lora.LowRank | np.
     for name, tensor in adapter.items():
         tensors.check(name, tensor)
     float32 = np.dtype(np.float32)
-    return lora.changes({name: tensors.to_host(x, float32) for name, x in adapter.items()}, config)
+    on_host = {name: tensors.to_host(x, float32) for name, x in adapter.items()}
+    return lora.changes(on_host, config, tied)

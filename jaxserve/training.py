@@ -42,6 +42,11 @@ def token_logprobs(
         raise ValueError(f"tokens must be [batch, length] ids, not {tokens.dtype}{tokens.shape}")
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
+    if config.sliding_window is not None and tokens.shape[1] > config.sliding_window:
+        raise ValueError(
+            f"tokens has rows of {tokens.shape[1]}, longer than the model's sliding_window of "
+            f"{config.sliding_window}, and sliding attention is not supported"
+        )
     given = _bind(config, weights)
     head = (given.embedding if given.head is None else given.head).get_value()
     dtype = jnp.dtype(head.dtype if dtype is None else dtype)

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxserve.models.checkpoint import read_json, read_tensors
+from jaxserve.files import read_json
+from jaxserve.models.checkpoint import read_tensors
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 # A live model's names have the adapter's own name in them, and a saved adapter's do not.
@@ -31,6 +32,8 @@ _UNSUPPORTED = (
     "arrow_config",
     "use_bdlora",
 )
+# These start an adapter as a part of the base weight, and leave only the rest in the base.
+_SPLITTING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _ADVICE = "merge the adapter in the trainer, and give the result to load_weights"
 _ROWS_AT_ONCE = 256
 
@@ -66,7 +69,7 @@ def read_adapter(folder: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
 
 
 def changes(
-    tensors: Mapping[str, np.ndarray], config: Mapping[str, Any]
+    tensors: Mapping[str, np.ndarray], config: Mapping[str, Any], tied_embeddings: bool
 ) -> dict[str, LowRank | np.ndarray]:
     """By weight: what to add to it or, for a module that was trained in full, its new value."""
     if (kind := config.get("peft_type", "LORA")) != "LORA":
@@ -74,6 +77,11 @@ def changes(
     for setting in _UNSUPPORTED:
         if config.get(setting):
             raise ValueError(f"the adapter's {setting} is not supported; {_ADVICE}")
+    if str(init := config.get("init_lora_weights")).lower().startswith(_SPLITTING_INITS):
+        raise ValueError(
+            f"the adapter's init_lora_weights={init!r} changes the base weights too; {_ADVICE}. "
+            "If the engine has the changed weights already, set it to True"
+        )
     found: dict[str, LowRank | np.ndarray] = {}
     factors: dict[str, dict[str, np.ndarray]] = {}
     for stored_name, tensor in tensors.items():
@@ -93,7 +101,24 @@ def changes(
             raise ValueError(f"{module} must have a lora_A and a lora_B of the same rank")
         scale = _alpha(module, config) / (math.sqrt(len(a)) if config.get("use_rslora") else len(a))
         found[f"{module}.weight"] = LowRank(scale * b.astype(np.float32), a.astype(np.float32))
+    if tied_embeddings:
+        _keep_tied(found, config)
     return found
+
+
+def _keep_tied(found: dict[str, Any], config: Mapping[str, Any]) -> None:
+    """One table serves both ends here. PEFT unties one that it trains, unless told not to."""
+    table = next((x for name, x in found.items() if name.endswith("embed_tokens.weight")), None)
+    if (head := found.pop("lm_head.weight", None)) is not None:
+        is_apart = table is None or not np.array_equal(head, table)
+    else:
+        unties = config.get("modules_to_save") and not config.get("ensure_weight_tying")
+        is_apart = table is not None and bool(unties)
+    if is_apart:
+        raise ValueError(
+            "the adapter sets lm_head apart from the embedding that it is tied to; "
+            "train it with ensure_weight_tying=True"
+        )
 
 
 def _alpha(module: str, config: Mapping[str, Any]) -> float:

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from peft import get_peft_model_state_dict
 
-from jaxserve import LLM
+from jaxserve import LLM, EngineAsleepError
 from jaxserve.integrations.trl import merged_weights
 from tests.engines import ROOMY
-from tests.trainer.conftest import VALUES, assert_serves, make_adapter, stored
+from tests.tiny import make_checkpoint
+from tests.trainer.conftest import EMBEDDING, VALUES, assert_serves, make_adapter, run, stored
 
 MODULE = f"base_model.model.{VALUES.removesuffix('.weight')}"
 A, B = f"{MODULE}.lora_A.weight", f"{MODULE}.lora_B.weight"
@@ -61,12 +62,44 @@ def test_a_loaded_tensor_is_the_new_base(llm, new):
     np.testing.assert_allclose(llm.get_weights()[VALUES], stored(new)[VALUES] + 3)
 
 
+def test_an_adapter_mends_a_failed_merge_but_not_a_half_loaded_base(llm, old, new, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(llm._engine.lifecycle.residence, "write", lambda *_: 1 / 0)
+        llm.merge_lora(PLAIN, {"lora_alpha": 1})
+    with pytest.raises(EngineAsleepError, match="call merge_lora again"):
+        run(llm)
+    llm.merge_lora(None)
+    assert_serves(llm, old)
+
+    with pytest.raises(ValueError, match="pairs"):
+        llm.load_weights(iter([(EMBEDDING, stored(new)[EMBEDDING]), None]))
+    llm.merge_lora(PLAIN, {"lora_alpha": 1})
+    with pytest.raises(EngineAsleepError, match="call load_weights again"):
+        run(llm)
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
+def test_an_adapter_may_train_a_tied_table_only_if_it_keeps_it_tied(tmp_path):
+    base = make_checkpoint(tmp_path / "base", "qwen2", tie_word_embeddings=True)
+    with LLM(base, devices="cpu", **ROOMY) as llm:
+        for trained in (["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head"]):
+            apart = make_adapter(base, modules_to_save=trained)
+            with pytest.raises(ValueError, match="ensure_weight_tying"):
+                llm.merge_lora(get_peft_model_state_dict(apart), apart.active_peft_config)
+        tied = make_adapter(base, modules_to_save=["embed_tokens"], ensure_weight_tying=True)
+        llm.merge_lora(get_peft_model_state_dict(tied), tied.active_peft_config)
+        found = llm.get_weights()
+    for name, tensor in tied.merge_and_unload().named_parameters():
+        np.testing.assert_allclose(found[name], tensor.detach(), atol=1e-5, err_msg=name)
+
+
 @pytest.mark.parametrize(
     "adapter, config, message",
     [
         (PLAIN, None, "config must be"),
         (PLAIN, {"r": 2}, "lora_alpha"),
         (PLAIN, {"lora_alpha": 1, "use_dora": True}, "use_dora"),
+        (PLAIN, {"lora_alpha": 1, "init_lora_weights": "pissa_niter_4"}, "changes the base"),
         (PLAIN, {"lora_alpha": 1, "peft_type": "IA3"}, "peft_type"),
         ({A: PLAIN[A]}, {"lora_alpha": 1}, "v_proj must have a lora_A and a lora_B"),
         (PLAIN | {B: np.ones((31, 2))}, {"lora_alpha": 1}, r"v_proj.weight' has shape \(31, 64\)"),

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -67,6 +69,8 @@ def test_bad_arguments_are_named(llm):
         token_logprobs(config, weights, TOKENS[0])
     with pytest.raises(ValueError, match=f"{VALUES}' has shape"):
         token_logprobs(config, weights | {VALUES: jnp.zeros(3)}, TOKENS)
+    with pytest.raises(ValueError, match="sliding_window of 20"):
+        token_logprobs(dataclasses.replace(config, sliding_window=20), weights, TOKENS)
     del weights[VALUES]
     with pytest.raises(ValueError, match=f"lacks {VALUES}"):
         token_logprobs(config, weights, TOKENS)

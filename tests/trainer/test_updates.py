@@ -108,7 +108,8 @@ def test_a_bad_tensor_is_named_and_never_served(llm, old, new, name, tensor, mes
 
     # From an iterator, the good tensor is in before the bad one is seen.
     with pytest.raises(ValueError, match=name):
-        llm.load_weights(iter(pairs))
+        llm.load_weights(stream := iter(pairs))
+    llm.load_weights(stream)  # a retry, with nothing left to read
     with pytest.raises(EngineAsleepError, match="half updated"):
         run(llm)
     llm.load_weights({VALUES: stored(old)[VALUES]})
@@ -117,7 +118,7 @@ def test_a_bad_tensor_is_named_and_never_served(llm, old, new, name, tensor, mes
 
 def test_what_is_not_pairs_is_refused(llm):
     for weights in (None, [np.zeros(2)], (VALUES, np.zeros(2)), "/absent"):
-        with pytest.raises(ValueError, match=r"pairs|not a folder"):
+        with pytest.raises(ValueError, match=r"^weights.*(pairs|not a folder)"):
             llm.load_weights(weights)
 
 
