@@ -12,6 +12,9 @@ from jaxserve.config import EngineConfig
 
 __all__ = ["connect"]
 
+# The cluster that each address led to. Ray keeps only its own spelling, with the host resolved.
+_resolved: dict[str, str] = {}
+
 
 def connect(address: str | None = None) -> None:
     """Joins the cluster at `address` or $RAY_ADDRESS. With neither, starts a private one.
@@ -19,10 +22,12 @@ def connect(address: str | None = None) -> None:
     That one listens on loopback and reports no usage. A connection made earlier is kept.
     """
     if ray.is_initialized():
-        if address not in (None, joined := ray.get_runtime_context().gcs_address):
+        joined = ray.get_runtime_context().gcs_address
+        if address not in (None, "auto") and _resolved.get(address, address) != joined:
             raise ValueError(f"address={address!r} was given, but Ray is connected to {joined}")
     elif address := address or os.environ.get("RAY_ADDRESS"):
         ray.init(address)
+        _resolved[address] = ray.get_runtime_context().gcs_address
     else:
         # Ray's only switch for loopback is this variable, which it has read by now.
         os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -105,3 +106,21 @@ def test_bad_arguments_are_refused_before_ray_starts(monkeypatch, arguments, mes
     monkeypatch.setattr(ray_cluster, "connect", lambda _: pytest.fail("Ray would have started"))
     with pytest.raises(ValueError, match=message):
         ray_data.generate(CHATS, "model", **arguments)
+
+
+def test_the_address_that_was_joined_can_be_given_again(monkeypatch):
+    from jaxserve.integrations import ray_cluster
+
+    joined = []
+    stand_in = SimpleNamespace(
+        init=joined.append,
+        is_initialized=lambda: bool(joined),
+        get_runtime_context=lambda: SimpleNamespace(gcs_address="127.0.0.1:6379"),
+    )
+    monkeypatch.setattr(ray_cluster, "ray", stand_in)
+    monkeypatch.setattr(ray_cluster, "_resolved", {})
+    for address in ("localhost:6379", "localhost:6379", "127.0.0.1:6379", "auto", None):
+        ray_cluster.connect(address)
+    assert joined == ["localhost:6379"]
+    with pytest.raises(ValueError, match=r"connected to 127\.0\.0\.1:6379"):
+        ray_cluster.connect("localhost:6380")
