@@ -7,7 +7,7 @@ import contextlib
 import os
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from jaxserve.config import EngineConfig
@@ -73,9 +73,11 @@ class AsyncLLM:
         """A conversation as a prompt for `generate`. Takes the template options of `LLM.chat`."""
         return await asyncio.to_thread(self._engine.chat_prompt, messages, **options)
 
-    async def abort(self, request_id: str) -> None:
-        """Ends every running request with this id. Its last output has finish_reason "abort"."""
-        await self._call(lambda _: self._thread.abort(request_id))
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Ends every running request with this id, or these, with finish_reason "abort"."""
+        several = isinstance(request_id, Iterable) and not isinstance(request_id, str)
+        ids: list[Any] = list(request_id) if several else [request_id]
+        await self._call(lambda _: self._thread.abort(ids))
 
     async def reset_prefix_cache(self) -> None:
         await self._call(Engine.reset_prefix_cache)

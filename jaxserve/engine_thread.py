@@ -179,9 +179,9 @@ class EngineThread:
             if self._readers.pop(request, None):
                 self.engine.abort(request)
 
-    def abort(self, request_id: str) -> None:
+    def abort(self, request_ids: list[str]) -> None:
         for request, reader in self._readers.items():
-            if reader.submission.id_of(request) == request_id:
+            if reader.submission.id_of(request) in request_ids:
                 self.engine.abort(request)
 
     def _run(self) -> None:

@@ -113,7 +113,7 @@ def test_abort_does_not_mistake_a_label_for_the_engines_own_id(llm, steps):
         spared = await admitted(llm, 1, collect(llm.generate("a", exactly(2), "spared")))
         (request,) = llm._thread._readers
         doomed = await admitted(llm, 2, collect(llm.generate("b", exactly(2), request.id)))
-        await llm.abort(request.id)
+        await llm.abort([request.id, "nobody"])
         await steps(10)
         return [(await task)[-1].outputs[0].finish_reason for task in (spared, doomed)]
 
