@@ -24,6 +24,7 @@ _FOR_BEAMS = {
     "temperature",  # the validator allows only 0
     "seed",  # any seed gives the same beams
 }
+_NOT_FOR_BEAMS = "this does not apply with use_beam_search; leave it out"
 
 
 def engine_params(
@@ -86,6 +87,8 @@ def _structured_outputs(
         forms["tool_choice"] = StructuredOutputsParams(json=tool_schema)
     if len(forms) > 1:
         raise ValueError(f"{' and '.join(forms)} each fix the form of the reply; send only one")
+    if forms and body.use_beam_search:
+        raise ValueError(f"{next(iter(forms))}: {_NOT_FOR_BEAMS}")
     return next(iter(forms.values()), None)
 
 
@@ -94,7 +97,7 @@ def _beam_params(body: GenerationBody, params: SamplingParams) -> BeamSearchPara
         value = getattr(params, name)
         off = value in (default, [], {}) or (name, value) == ("top_k", -1)
         if not off and name not in _FOR_BEAMS:
-            raise ValueError(f"{name}: this does not apply with use_beam_search; leave it out")
+            raise ValueError(f"{name}: {_NOT_FOR_BEAMS}")
     if not 1 <= body.n <= MAX_BEAM_WIDTH:
         raise ValueError(f"n must be from 1 to {MAX_BEAM_WIDTH} in beam search; got {body.n}")
     return BeamSearchParams(

@@ -65,6 +65,13 @@ def test_a_mistake_is_one_line_that_names_it(generate, flags, named):
         generate("Hello", *flags)
 
 
+@pytest.mark.parametrize("flag, wanted", [("--devices", "cpu, gpu"), ("--logit-bias", "JSON")])
+def test_a_malformed_value_is_told_its_form(run, capsys, flag, wanted):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        run("generate", "Hello", flag, "cuda")
+    assert f"{flag}: 'cuda' is not {wanted}" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_help(run, capsys, command):
     with pytest.raises(SystemExit, match=r"^0$"):

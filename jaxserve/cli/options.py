@@ -75,7 +75,7 @@ def _add_flag(group: Any, field: dataclasses.Field[Any]) -> None:
         element = int if "list[int]" in kind else str
         form = {"type": element, "action": "extend", "nargs": "+", "metavar": "ITEM"}
     else:
-        form = {"type": json.loads, "metavar": "JSON"}
+        form = {"type": _json, "metavar": "JSON"}
     # A sampling option's default depends on the command, so only the engine's are shown.
     text = field.metadata.get("help")
     if text and field.default is not None:
@@ -84,4 +84,14 @@ def _add_flag(group: Any, field: dataclasses.Field[Any]) -> None:
 
 
 def _devices(text: str) -> str | list[int]:
-    return text if text in ("cpu", "gpu") else [int(number) for number in text.split(",")]
+    try:
+        return text if text in ("cpu", "gpu") else [int(number) for number in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not cpu, gpu or numbers like 0,1") from None
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON ({error})") from None

@@ -38,6 +38,7 @@ BAD_COMPLETIONS = [
     ("length_penalty", {"length_penalty": 2}),
     ("top_p", {"use_beam_search": True, "top_p": 0.5}),
     ("temperature", {"use_beam_search": True, "temperature": 1}),
+    ("response_format", {"use_beam_search": True, "response_format": {"type": "json_object"}}),
     ("KV pages", {"use_beam_search": True, "n": 8, "max_tokens": 100}),
     ("structured_outputs", {"structured_outputs": {"regex": "("}}),
     ("characters", {"structured_outputs": {"json": {"title": "a" * 200_000}}}),
