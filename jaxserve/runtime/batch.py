@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import chain
 from types import SimpleNamespace
 
@@ -51,8 +51,11 @@ class Batch:
         batch.positions[:, :total] = position
         batch.table[: len(table), : table.shape[1]] = table
         attention = geometry.attention(self.size)
-        lasting = _lasting_pages(self.chunks, table) if plan.steps > 1 and plan.lockstep else table
-        batch.work[:] = attention.plan(starts, starts + counts, lasting, share_prefixes)
+        if plan.steps > 1 and plan.lockstep:
+            table = lasting_pages(
+                [c.sequence.request.beams or c.sequence for c in self.chunks], table
+            )
+        batch.work[:] = attention.plan(starts, starts + counts, table, share_prefixes)
         if geometry.model.vision:
             for chunk, first in zip(self.chunks, firsts.tolist(), strict=True):
                 _place_images(batch, chunk, first)
@@ -65,14 +68,13 @@ def page_table(chunks: Sequence[Chunk]) -> np.ndarray:
     return np.frombuffer(rows, np.int32).reshape(len(chunks), -1)
 
 
-def _lasting_pages(chunks: Sequence[Chunk], table: np.ndarray) -> np.ndarray:
+def lasting_pages(searches: Sequence[Hashable], table: np.ndarray) -> np.ndarray:
     """The table, with a number unique to its row in place of each page that a burst may trade.
 
     So attention shares only the pages that all the beams of a search hold.
     """
-    firsts: dict[object, int] = {}
-    owners = (seq.request.beams or seq for seq in (chunk.sequence for chunk in chunks))
-    first = np.array([firsts.setdefault(owner, row) for row, owner in enumerate(owners)])
+    firsts: dict[Hashable, int] = {}
+    first = np.array([firsts.setdefault(search, row) for row, search in enumerate(searches)])
     lasting = np.full(len(table), table.shape[1])
     np.minimum.at(lasting, first, (table == table[first]).cumprod(axis=1).sum(axis=1))
     unique = -1 - np.arange(len(table))[:, None]

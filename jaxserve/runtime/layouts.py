@@ -60,15 +60,7 @@ def tokens_layout(geometry: Geometry, tokens: int) -> Layout:
 def draws_layout(rows: int) -> Layout:
     """`detail` is 0 for no logprobs, 1 for the drawn token's, and 2 for its alternatives' too."""
     floats = ("temperature", "top_p", "min_p_reach", "repetition", "presence", "frequency")
-    integers = (
-        "hidden_row",
-        "latest",
-        "position",
-        "prompt_length",
-        "greedy",
-        "top_k",
-        "detail",
-    )
+    integers = ("hidden_row", "latest", "position", "prompt_length", "greedy", "top_k", "detail")
     return Layout(dict.fromkeys(integers + floats, (rows,)) | {"key": (rows, 2)}, floats)
 
 

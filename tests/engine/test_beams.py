@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jaxserve import BeamSearchParams, SamplingParams
+from jaxserve.runtime.batch import lasting_pages
 from tests.engines import ROOMY, TIGHT, id_prompt, preempting
 from tests.tiny import edit_json, reference_model
 
@@ -79,6 +80,14 @@ def test_in_bursts_beside_samples(borrow, folder, width):
             assert_equals_transformers(folder, params, output)
             endings |= {beam.finish_reason for beam in output.sequences}
     assert endings == {"stop", "length"}
+
+
+def test_in_a_burst_attention_shares_only_what_all_beams_of_a_search_hold():
+    table = np.array([[1, 2, 3, 4], [1, 2, 3, 5], [1, 2, 3, 6], [1, 2, 7, 8], [1, 2, 3, 9]])
+    search = object()
+    lasting = lasting_pages([search, search, "a sample", search, "another"], table)
+    assert (lasting[:, :2] == table[:, :2]).all() and (lasting[[2, 4]] == table[[2, 4]]).all()
+    assert len({*lasting[:, 2]}) == 4
 
 
 @pytest.mark.parametrize("options", [{}, dict(max_num_seqs=16, decode_steps=4)])

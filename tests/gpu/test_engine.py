@@ -97,6 +97,44 @@ def test_logprobs_are_as_close_to_float32_as_transformers_own_bfloat16(llm, refe
     assert ours <= 1.5 * theirs
 
 
+def test_a_lone_sequence_is_as_close(llm, reference):
+    params = SamplingParams(seed=0, max_tokens=200, logprobs=0, ignore_eos=True)
+    outputs = [llm.generate(question, params, use_tqdm=False)[0] for question in QUESTIONS]
+    ours, theirs = errors(outputs, reference, "sampled")
+    assert ours <= 1.5 * theirs
+
+
+def test_beams_that_trade_pages_in_bursts_keep_their_own_logprobs(llm, reference):
+    before, ours, theirs = llm.stats().steps, [], []
+    params = BeamSearchParams(8, 200, ignore_eos=True)
+    outputs = llm.beam_search([BRIEFING + question for question in QUESTIONS], params)
+    assert llm.stats().steps - before < 40
+    for output in outputs:
+        assert len({tuple(beam.tokens) for beam in output.sequences}) == 8
+        for beam in output.sequences:
+            exact = reference(beam.tokens, "float32")[-200:].sum()
+            ours.append(abs(beam.cum_logprob - exact))
+            theirs.append(abs(reference(beam.tokens, "bfloat16")[-200:].sum() - exact))
+    print(f"beams: off by {np.mean(ours):.3f}, transformers in bfloat16 by {np.mean(theirs):.3f}")
+    assert np.mean(ours) <= 1.5 * np.mean(theirs) and max(ours) <= 2 * max(theirs)
+
+
+def test_bursts_apply_penalties_and_report_alternatives(llm):
+    params = SamplingParams(
+        temperature=0, max_tokens=64, ignore_eos=True, logprobs=20, frequency_penalty=0.5
+    )
+    before, outputs = llm.stats().steps, llm.generate(QUESTIONS, params)
+    assert llm.stats().steps - before < 12
+    changed = 0
+    for (sample,) in (output.outputs for output in outputs):
+        for index, (token, entry) in enumerate(zip(sample.token_ids, sample.logprobs, strict=True)):
+            said = sample.token_ids[:index]
+            scores = {other: e.logprob - 0.5 * said.count(other) for other, e in entry.items()}
+            assert len(scores) >= 20 and scores[token] > max(scores.values()) - 1e-4
+            changed += entry[token].rank > 1
+    assert changed > 6
+
+
 def test_sharing_prefixes_changes_logprobs_by_rounding_alone(llm, reference):
     shared = rollouts(llm)
     with LLM(MODEL, shared_prefix_attention=False, **OPTIONS) as other:

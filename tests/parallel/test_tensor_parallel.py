@@ -1,10 +1,13 @@
 """Tensor parallelism on simulated devices, against one device and against transformers."""
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from jaxserve import LLM, BeamSearchParams, SamplingParams
+from jaxserve.models.layers import Kernels
+from jaxserve.runtime import model_programs
 from tests.engines import SMOL, TIGHT, assert_matches_transformers, id_prompt, preempting
 from tests.tiny import make_checkpoint
 from tests.vision import test_engine as vision
@@ -62,6 +65,25 @@ def test_text_matches_one_device_under_preemption(borrow, old, alone, size):
         outputs = generate(llm)
     assert_same(outputs, generate(alone))
     assert_matches_transformers(old, outputs[0])
+
+
+def test_fused_products_add_each_residual_once(tmp_path, monkeypatch):
+    uses = set()
+
+    def matvec(x, weight, norm=None, gated=False, addend=None):
+        uses.add((bool(norm), gated, addend is not None))
+        if norm:
+            x *= norm[0] * jax.lax.rsqrt((x * x).mean() + norm[1])
+        y = weight.reshape(1 + gated, -1, x.shape[1]) @ x[0]
+        y = (jax.nn.silu(y[0]) * y[1])[None] if gated else y
+        return y if addend is None else y + addend.ravel()
+
+    fused = {1: Kernels(matvec=matvec)}
+    monkeypatch.setattr(model_programs, "kernels", lambda _, rows: fused.get(rows, Kernels()))
+    folder = make_checkpoint(tmp_path, "qwen2")
+    with LLM(folder, tensor_parallel_size=2, **dict(TIGHT, max_num_seqs=1)) as llm:
+        assert_matches_transformers(folder, generate(llm, [id_prompt(14)])[0])
+    assert uses == {(True, False, True), (True, True, False), (False, False, True)}
 
 
 @pytest.mark.parametrize("size", [2, 4])
