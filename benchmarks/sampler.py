@@ -13,8 +13,12 @@ import jax.numpy as jnp
 from shapes import floor_seconds, seconds_per_call
 
 from jaxserve.ops import sampling
-from jaxserve.ops.logits import Logits
+from jaxserve.ops.logits import Logits, top_k
 from jaxserve.ops.logprobs import beam_candidates, logprob_table
+
+
+def shortlist(logits: Logits, *filters: jax.Array) -> jax.Array:
+    return sampling.shortlist_reach(top_k(logits, sampling.SHORTLIST)[0], *filters)
 
 
 def main() -> None:
@@ -30,12 +34,12 @@ def main() -> None:
     keys = jnp.zeros((args.rows, 2), jnp.uint32)
     # Each with the passes that it cannot do without. The shortlist reads 64 blocks of a row.
     stages = {
-        "top-k 50, top-p 0.9": (sampling.shortlist_reach, (warm, k, p), 8192 / args.vocab),
+        "top-k 50, top-p 0.9": (shortlist, (warm, k, p), 8192 / args.vocab),
         "top-p 0.9 alone": (sampling.search_reach, (reach, warm, p), 1),
         "draw": (sampling.draw, (reach, warm, full(False), keys, rows), 1),
         "logprob and rank": (partial(logprob_table, top=0), (rows,), 1),
         "with the top 20": (partial(logprob_table, top=20), (rows,), 1),
-        "beam candidates": (partial(beam_candidates, count=128), (logits,), 1),
+        "beam candidates": (lambda logits: beam_candidates(logits, *top_k(logits, 128)), (), 1),
         "a full sort, to compare": (lambda logits: jnp.sort(logits.flat)[:, -1], (), 1),
     }
     print(f"{args.rows} rows of {args.vocab} on {jax.devices()[0].device_kind}")

@@ -34,9 +34,8 @@ def logprob_table(
     return _pairs(logprobs, labels).reshape(len(tokens), -1)
 
 
-def beam_candidates(raw: Logits, constrained: Logits, count: int) -> jax.Array:
+def beam_candidates(raw: Logits, values: jax.Array, ids: jax.Array) -> jax.Array:
     """[rows, count, 2]: (logprob bits, id) of the best tokens allowed, without renormalising."""
-    values, ids = top_k(constrained, count)
     normaliser = raw.peak + jnp.log(jnp.exp(-raw.depths()).sum(axis=(1, 2)))
     return _pairs(values - normaliser[:, None], ids)
 

@@ -11,17 +11,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxserve.ops.logits import BLOCK, Logits, top_k
+from jaxserve.ops.logits import BLOCK, Logits
 
 SHORTLIST = 64  # the greatest top-k that `shortlist_reach` serves
 EMPTY, NOT_FINITE = -1, -2  # what `draw` gives in place of a token
 
 
 def shortlist_reach(
-    logits: Logits, temperature: jax.Array, k: jax.Array, p: jax.Array
+    values: jax.Array, temperature: jax.Array, k: jax.Array, p: jax.Array
 ) -> jax.Array:
-    """Top-k and then top-p, for rows with 0 < k <= SHORTLIST. Other rows get infinity."""
-    values, _ = top_k(logits, SHORTLIST)
+    """Top-k and then top-p, from the best logits [rows, SHORTLIST], best first.
+
+    Rows without 0 < k <= SHORTLIST get infinity.
+    """
     depths = values[:, :1] - values
     listed = jnp.arange(SHORTLIST) < k[:, None]
     weights = jnp.where(listed, jnp.exp(-depths / temperature[:, None]), 0)

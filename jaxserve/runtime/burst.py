@@ -3,6 +3,9 @@
 A burst starts like any step, from the same packed inputs. Then each row's token feeds its next
 position, whose slot the scheduler has already leased. Beams also trade histories at every step,
 and report what they did for the host to retrace.
+
+The sampler's stages are those of a single step. Here the device picks which to run, by `lax.cond`,
+which saves compiling a program for each combination.
 """
 
 from __future__ import annotations
@@ -19,7 +22,7 @@ from jaxserve.core.constraints import EDITS_PER_ROW
 from jaxserve.models.weights import Blueprint
 from jaxserve.ops import sampling
 from jaxserve.ops.beams import rank
-from jaxserve.ops.logits import Logits
+from jaxserve.ops.logits import Logits, top_k
 from jaxserve.ops.logprobs import beam_candidates
 from jaxserve.outputs import table_width
 from jaxserve.runtime import sampler_programs as stages
@@ -33,6 +36,8 @@ from jaxserve.runtime.layouts import (
 )
 from jaxserve.runtime.model_programs import Weights, copy, kernels, record, resolve, run_trunk
 from jaxserve.runtime.programs import Program
+
+Best = tuple[Array, Array]  # the greatest logits [size, SHORTLIST], and their tokens
 
 
 class State(NamedTuple):
@@ -98,8 +103,8 @@ def burst(
 
         return lax.cond(stages.has_penalties(rows), penalized, edited)
 
-    def move_beams(state: State, raw: Logits, logits: Logits, step: Array) -> tuple[State, Array]:
-        pairs = beam_candidates(raw, logits, BEAM_DEPTH)
+    def move_beams(state: State, raw: Logits, best: Best, step: Array) -> tuple[State, Array]:
+        pairs = beam_candidates(raw, *best)[:, :BEAM_DEPTH]
         totals = state.logprobs[:, None] + pairs[..., 0].view(jnp.float32)
         leaders, survivors = rank(totals, pairs[..., 1], beams.first, beams.stops)
         ranking = [
@@ -124,13 +129,14 @@ def burst(
         raw = Logits.of(model.logits(model.finish(x[rows.hidden_row], kernels(geometry, size))))
         state = state._replace(caches=caches, history=history)
         logits = constrain(raw, state, step)
-        reach = _filter(logits, rows, geometry.on_gpu)
+        best = _shortlist(logits, rows.top_k.any() | beams.is_beam.any())
+        reach = _filter(logits, best, rows, geometry.on_gpu)
         tokens = stages.draw_tokens(logits, rows, reach, step)
         source = logits if geometry.logprobs_mode == "processed_logprobs" else raw
         table = _report(geometry, source, rows, reach, tokens)
         state, ranking = lax.cond(
             beams.is_beam.any(),
-            lambda state: move_beams(state, raw, logits, step),
+            lambda state: move_beams(state, raw, best, step),
             lambda state: (state, jnp.zeros((size, 2, 3), jnp.int32)),
             state._replace(latest=jnp.maximum(tokens, 0)),
         )
@@ -153,14 +159,15 @@ def _inherit(geometry: Geometry, state: State, parents: Array, lengths: Array) -
     return state._replace(caches=caches, history=history, table=table)
 
 
-def _filter(logits: Logits, rows: SimpleNamespace, on_gpu: bool) -> Array:
-    """As `Draws` filters, but the device picks the stages, which saves compiling variants."""
-    unfiltered = jnp.full(rows.top_k.shape, jnp.inf, jnp.float32)
-    reach = lax.cond(
-        (rows.top_k > 0).any(),
-        lambda: sampling.shortlist_reach(logits, rows.temperature, rows.top_k, rows.top_p),
-        lambda: unfiltered,
-    )
+def _shortlist(logits: Logits, is_needed: Array) -> Best:
+    """Top-k and beams share this, since its sorts are slow to compile."""
+    shape = len(logits.peaks), sampling.SHORTLIST
+    blank = jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)
+    return lax.cond(is_needed, lambda: top_k(logits, sampling.SHORTLIST), lambda: blank)
+
+
+def _filter(logits: Logits, best: Best, rows: SimpleNamespace, on_gpu: bool) -> Array:
+    reach = sampling.shortlist_reach(best[0], rows.temperature, rows.top_k, rows.top_p)
     goal = jnp.where(rows.top_k > 0, 1, rows.top_p)
     return lax.cond(
         (goal < 1).any(),

@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct
 from jaxserve.core.beams import CANDIDATES
 from jaxserve.core.constraints import EDITS_PER_ROW
 from jaxserve.ops import constraints, sampling
-from jaxserve.ops.logits import BLOCK, Logits
+from jaxserve.ops.logits import BLOCK, Logits, top_k
 from jaxserve.ops.logprobs import beam_candidates, logprob_table
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.layouts import draws_layout
@@ -78,7 +78,8 @@ def mask(logits: Logits, words: Array) -> tuple[Logits]:
 
 def shortlist(logits: Logits, packed: Array) -> tuple[Array]:
     rows = draws_layout(len(logits.peaks)).read(packed)
-    return (sampling.shortlist_reach(logits, rows.temperature, rows.top_k, rows.top_p),)
+    values, _ = top_k(logits, sampling.SHORTLIST)
+    return (sampling.shortlist_reach(values, rows.temperature, rows.top_k, rows.top_p),)
 
 
 def search(logits: Logits, packed: Array, reach: Array, goal: Array) -> tuple[Array]:
@@ -115,4 +116,4 @@ def report_tokens(
 
 
 def candidates(raw: Logits, constrained: Logits) -> tuple[Array]:
-    return (beam_candidates(raw, constrained, CANDIDATES),)
+    return (beam_candidates(raw, *top_k(constrained, CANDIDATES)),)

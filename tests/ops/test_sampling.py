@@ -11,7 +11,11 @@ from tests.distributions import assert_drawn_from, filtered
 
 VOCAB, ROWS = 20_011, 12
 search = jax.jit(lambda values, *rest: sampling.search_reach(Logits.of(values), *rest))
-shortlist = jax.jit(lambda values, *rest: sampling.shortlist_reach(Logits.of(values), *rest))
+shortlist = jax.jit(
+    lambda values, *rest: sampling.shortlist_reach(
+        top_k(Logits.of(values), sampling.SHORTLIST)[0], *rest
+    )
+)
 draw = jax.jit(lambda values, *rest: sampling.draw(Logits.of(values), *rest))
 
 
