@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import logging
-import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -37,9 +35,9 @@ class Engine:
         self.config, self.checkpoint = config, Checkpoint.open(config.model, config.revision)
         if config.load_format == "orbax" and not is_orbax(self.checkpoint.folder):
             raise ValueError(f"load_format='orbax' needs `jaxserve convert {config.model}` first")
-        with _short_turns(), ThreadPoolExecutor(1) as pool:
+        self.runner = Runner(config, self.checkpoint)
+        with ThreadPoolExecutor(1) as pool:
             loading = pool.submit(self._load_codec)
-            self.runner = Runner(config, self.checkpoint)
             self.runner.start()
             self.codec = loading.result()
         geometry = self.runner.geometry
@@ -69,9 +67,10 @@ class Engine:
     def _load_codec(self) -> Codec | None:
         if self.config.skip_tokenizer_init:
             return None
-        if self.config.tokenizer in (None, self.config.model):
-            return Codec.load(self.checkpoint.folder)
-        return Codec.load(self.config.tokenizer)
+        named = self.config.tokenizer
+        source = self.checkpoint.folder if named is None or named == self.config.model else named
+        # A GPU's programs are being lowered meanwhile, in Python.
+        return Codec.load(source, aside=self.runner.geometry.on_gpu)
 
     # Requests in
 
@@ -176,17 +175,3 @@ class Engine:
         self.scheduler.reset("abort")
         self.lifecycle.forget()
         self.runner.free(keep_weights=False)
-
-
-@contextlib.contextmanager
-def _short_turns() -> Iterator[None]:
-    """Importing a tokenizer library gives up the interpreter lock at each of thousands of files.
-
-    Beside a thread that is tracing programs, it would wait 5 ms every time to get it back.
-    """
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(min(usual, 1e-4))
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(usual)

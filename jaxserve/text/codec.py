@@ -64,9 +64,14 @@ class Codec:
         self._texts = _PerToken(lambda token: self._bytes[token].decode(errors="replace"))
 
     @classmethod
-    def load(cls, name_or_folder: str | os.PathLike[str], revision: str | None = None) -> Codec:
+    def load(
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        revision: str | None = None,
+        aside: bool = False,
+    ) -> Codec:
         source = os.path.expanduser(name_or_folder)
-        return cls(*load_vocabulary(source, revision), source, revision)
+        return cls(*load_vocabulary(source, revision, aside), source, revision)
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -10,6 +10,8 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import subprocess
+import sys
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -37,7 +39,10 @@ def load_transformers_tokenizer(source: str, revision: str | None) -> Any:
     return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
 
 
-def load_vocabulary(source: str, revision: str | None) -> tuple[Tokenizer, Vocabulary]:
+def load_vocabulary(
+    source: str, revision: str | None, aside: bool = False
+) -> tuple[Tokenizer, Vocabulary]:
+    """`aside` says that another thread needs the interpreter, so a build should run elsewhere."""
     folder = _folder(source, revision)
     files = sorted(path for name in TOKENIZER_FILES for path in folder.glob(name) if path.is_file())
     if not any(path.name.startswith(("tokenizer.", "vocab.", "tekken.")) for path in files):
@@ -46,6 +51,8 @@ def load_vocabulary(source: str, revision: str | None) -> tuple[Tokenizer, Vocab
             "tokenizer=, or pass skip_tokenizer_init=True and send token ids"
         )
     saved = cache_home() / "tokenizers" / f"{_fingerprint(source, folder, files)}.jsonl"
+    if aside and not saved.exists() and "transformers" not in sys.modules:
+        _fill_cache_aside(source, revision)
     try:
         header, pipeline = saved.read_text(encoding="utf-8").split("\n", 1)
         return Tokenizer.from_str(pipeline), Vocabulary(**json.loads(header))
@@ -54,6 +61,16 @@ def load_vocabulary(source: str, revision: str | None) -> tuple[Tokenizer, Vocab
     with contextlib.suppress(OSError):  # A read-only disk only costs time.
         write_to_cache(saved, f"{json.dumps(asdict(vocabulary))}\n{pipeline}".encode())
     return Tokenizer.from_str(pipeline), vocabulary
+
+
+def _fill_cache_aside(source: str, revision: str | None) -> None:
+    """Runs a command that builds and saves. If it fails, the caller builds, and meets the error."""
+    code = (
+        f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from {__name__} import "
+        f"load_vocabulary; load_vocabulary({source!r}, {revision!r})"
+    )
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        subprocess.run([sys.executable, "-c", code], input=b"", capture_output=True, timeout=120)
 
 
 def _folder(source: str, revision: str | None) -> Path:
