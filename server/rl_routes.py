@@ -24,7 +24,15 @@ class _Stored(BaseModel):
 
 
 def rl_routes(llm: AsyncLLM, settings: Settings) -> APIRouter:
-    router = APIRouter(dependencies=[Depends(_screen)])
+    async def refuse_a_body(request: Request) -> None:
+        """Ignoring {"mode": "keep"} would abort the very requests that it was sent to keep."""
+        if request.scope["route"].endpoint is not load_weights:
+            body = bytearray()
+            await _receive(request, body.extend, _MAX_JSON_BYTES, settings)
+            if body.strip() not in (b"", b"{}", b"null"):
+                raise ValueError("this route takes no body; put its options in the query string")
+
+    router = APIRouter(dependencies=[Depends(_screen), Depends(refuse_a_body)])
     one_upload = asyncio.Lock()
 
     @router.post("/sleep")
@@ -119,7 +127,7 @@ async def _named(request: Request, settings: Settings) -> Path:
 
 
 async def _receive(request: Request, write: Any, limit: int, settings: Settings) -> None:
-    too_large = HTTPException(413, f"the body may be {limit} bytes long; send the weights in parts")
+    too_large = HTTPException(413, f"the body may be {limit} bytes long; send any weights in parts")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     pieces, size = request.stream(), 0

@@ -79,8 +79,13 @@ class Service:
         if (body.prompt is None) == (not body.messages):
             raise ValueError("prompt: send either this or messages")
         if body.prompt is None:
+            if "add_special_tokens" in body.model_fields_set and body.add_special_tokens:
+                raise ValueError("add_special_tokens: with messages, the template writes them")
             ids = await asyncio.to_thread(self._expanded, await self._chat_prompt(body))
         else:
+            for name, field in Conversation.model_fields.items():
+                if getattr(body, name) != field.default:
+                    raise ValueError(f"{name}: this applies to messages, not to a prompt")
             self._check_length("prompt", len(body.prompt))
             ids = await asyncio.to_thread(
                 self._codec().encode, body.prompt, body.add_special_tokens

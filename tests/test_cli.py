@@ -98,6 +98,12 @@ def test_bench_writes_a_figure_for_each_workload(run, tiny_checkpoint, tmp_path)
     assert all(figure["tokens"] > 0 for figure in figures)
 
 
+def test_bench_refuses_a_model_beside_a_url(capsys):
+    with pytest.raises(SystemExit) as exit:
+        main(["bench", "some/model", "--url", "unused"])
+    assert "takes no other" in f"{exit.value.code}{capsys.readouterr().err}"
+
+
 def test_the_package_runs_as_a_module():
     printed = subprocess.check_output([sys.executable, "-m", "jaxserve", "--version"], text=True)
     assert printed == f"{__version__}\n"

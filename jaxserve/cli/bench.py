@@ -81,6 +81,8 @@ def _load_server(args: argparse.Namespace) -> None:
 
     if options.engine_options(args) or args.only not in (None, "throughput"):
         raise ValueError("--url runs only the throughput workload, and takes no engine options")
+    if args.model != options.DEFAULT_MODEL:
+        raise ValueError("--url measures the model that the server has, and takes no other")
     if args.requests < 1 or (args.concurrency is not None and args.concurrency < 1):
         raise ValueError("--requests and --concurrency must be at least 1")
     figures = http.measure(

@@ -82,6 +82,21 @@ def test_in_bursts_beside_samples(borrow, folder, width):
     assert endings == {"stop", "length"}
 
 
+def test_a_search_that_meets_nan_in_a_burst_fails_alone(borrow, folder):
+    engine, params = borrow(folder, **BURSTS)._engine, BeamSearchParams(3, 22, 2.0)
+    doomed, sound = requests = engine.prepare([id_prompt(20, 1), id_prompt(20, 2)], [params] * 2)
+    engine.add(requests)
+    while not doomed.beams.length:
+        engine.step()
+    buffers, page = engine.runner.programs.buffers, doomed.sequences[0].lease.pages[0]
+    buffers["kv"] = [layer.at[page].set(np.nan) for layer in buffers["kv"]]
+    while engine.busy:
+        engine.step()
+    (failure,) = engine.beam_output(doomed).sequences
+    assert failure.finish_reason == "error" and "NaN" in failure.stop_reason
+    assert_equals_transformers(folder, params, engine.beam_output(sound))
+
+
 def test_in_a_burst_attention_shares_only_what_all_beams_of_a_search_hold():
     table = np.array([[1, 2, 3, 4], [1, 2, 3, 5], [1, 2, 3, 6], [1, 2, 7, 8], [1, 2, 3, 9]])
     search = object()

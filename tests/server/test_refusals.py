@@ -97,6 +97,13 @@ def test_nesting_is_limited_but_brackets_in_strings_are_free(tight):
     assert tight.ok("/tokenize", prompt='"' + "[" * 100)["count"] == 101
 
 
+def test_tokenize_refuses_the_options_of_its_other_form(tight):
+    assert "tools" in refusal(tight, "/tokenize", {"prompt": "a", "tools": [TOOL]})
+    chat = {"messages": HELLO, "add_special_tokens": True}
+    assert "add_special_tokens" in refusal(tight, "/tokenize", chat)
+    assert tight.ok("/tokenize", messages=HELLO, add_special_tokens=False)["count"]
+
+
 def test_a_long_body_is_refused_whether_or_not_it_says_its_length(tight):
     assert tight.ask("/tokenize", b"", HEADERS | {"Content-Length": "2000001"})[0] == 413
     assert "max-body-bytes" in refusal(tight, "/tokenize", iter([b" " * 1_000_001] * 2), 413)
