@@ -51,7 +51,7 @@ class Attention(nnx.Module):
 
     @jax.jit  # Every layer has the same structure, so this is traced and lowered once for all.
     def __call__(
-        self, x: jax.Array, rotation: Rotation, cache: Cache, attend: Attend, kernels: Kernels
+        self, x: jax.Array, rotation: Rotation, cache: Cache, attend: Attend, kernels: Kernels = XLA
     ) -> tuple[jax.Array, Cache]:
         weight = self.qkv.get_value()
         if kernels.matvec:
@@ -74,7 +74,7 @@ class FeedForward(nnx.Module):
         self.mlp = GatedMLP(f"{layer}.mlp", width, config.intermediate_size, config.mlp_bias)
 
     @jax.jit
-    def __call__(self, x: jax.Array, kernels: Kernels) -> jax.Array:
+    def __call__(self, x: jax.Array, kernels: Kernels = XLA) -> jax.Array:
         return self.mlp.add_to(x, self.norm, kernels)
 
 

@@ -168,7 +168,7 @@ def _estimate_workspace(geometry: Geometry) -> int:
     return max(
         geometry.max_tokens * activations,
         geometry.score_buckets[-1] * activations + 2 * geometry.score_chunk * logits_row,
-        geometry.row_buckets[-1] * max(4 * logits_row, geometry.page_bytes),
+        geometry.row_buckets[-1] * max(6 * logits_row, geometry.page_bytes),
         estimate_tower_workspace(geometry),
         # A weight on its way in.
         max(model.vocab_size, 2 * model.intermediate_size)
