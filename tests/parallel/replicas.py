@@ -80,6 +80,7 @@ def main(model, folder):
     os.environ["RAY_OVERRIDE_RESOURCES"] = '{"CPU": 3}'
     os.environ.pop("RAY_ADDRESS", None)
     import ray
+    import ray.dashboard.agent  # Ray gives this 15 s to start, too few if it lacks its bytecode.
 
     from jaxserve.integrations import ray_data
 
