@@ -21,7 +21,11 @@ class Logits(NamedTuple):
         rows, vocabulary = values.shape
         padded = jnp.pad(values, ((0, 0), (0, -vocabulary % BLOCK)), constant_values=-jnp.inf)
         blocks = padded.reshape(rows, -1, BLOCK)
-        return cls(blocks, blocks.max(axis=-1))
+        # Before jax 0.12, a large maximum on a CPU skips NaN, which would then go unreported.
+        checked = lax.platform_dependent(
+            blocks, cpu=lambda x: jnp.where(jnp.isnan(x), jnp.inf, x), default=lambda x: x
+        )
+        return cls(blocks, checked.max(axis=-1))
 
     @property
     def flat(self) -> jax.Array:

@@ -112,3 +112,12 @@ def test_a_logprob_table_holds_the_token_its_rank_and_its_rivals(logits):
     np.testing.assert_allclose(table[:, ::2].view(np.float32), expected[:, [9, *range(5)]], 0, 1e-4)
     np.testing.assert_array_equal(table[:, 1], 10)
     np.testing.assert_array_equal(table[:, 3::2], order[:, :5])
+
+
+@pytest.mark.parametrize("spoilt", [slice(None), 200])
+def test_nan_fails_its_own_row_as_not_finite(spoilt):
+    values = np.random.default_rng(0).standard_normal((16, VOCAB), np.float32)
+    values[3, spoilt] = np.nan
+    ones, keys = np.ones(16, np.float32), np.zeros((16, 2), np.uint32)
+    tokens = draw(values, ones * np.inf, ones, ones < 0, keys, np.arange(16))
+    assert tokens[3] == sampling.NOT_FINITE and (tokens < 0).sum() == 1
