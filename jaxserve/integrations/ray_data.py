@@ -6,7 +6,7 @@ Ray hands out the batches. If a replica dies, Ray starts another and runs its ba
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import ray
@@ -17,7 +17,7 @@ from jaxserve.sampling_params import SamplingParams
 
 __all__ = ["connect", "generate", "score"]
 
-Rows = ray.data.Dataset | list[dict[str, Any]]
+Rows: TypeAlias = ray.data.Dataset | list[dict[str, Any]]
 _IDS, _LOGPROBS = pa.list_(pa.int32()), pa.list_(pa.float32())
 
 
