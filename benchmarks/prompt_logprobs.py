@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from shapes import SHAPES, floor_seconds, seconds_per_call
 
 from jaxserve.models.layers import project
-from jaxserve.ops.logits import Logits
-from jaxserve.ops.logprobs import logprob_table, scan_rows
-from jaxserve.runtime.programs import GPU_COMPILER_OPTIONS
+from jaxserve.ops.sampling.logits import Logits
+from jaxserve.ops.sampling.logprobs import logprob_table, scan_rows
+from jaxserve.runtime.executor import GPU_COMPILER_OPTIONS
 
 
 def score(top: int, chunk: int, head: jax.Array, hidden: jax.Array, tokens: jax.Array) -> jax.Array:

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from shapes import floor_seconds, seconds_per_call
 
-from jaxserve.ops import sampling
-from jaxserve.ops.logits import Logits, top_k
-from jaxserve.ops.logprobs import beam_candidates, logprob_table
+from jaxserve.ops.sampling import draw as sampling
+from jaxserve.ops.sampling.logits import Logits, top_k
+from jaxserve.ops.sampling.logprobs import beam_candidates, logprob_table
 
 
 def shortlist(logits: Logits, *filters: jax.Array) -> jax.Array:

@@ -24,7 +24,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from jaxserve import BeamSearchParams, SamplingParams
 from jaxserve.config import EngineConfig
 from jaxserve.core.request import Request
-from jaxserve.engine import Engine
+from jaxserve.engine.engine import Engine
 
 VOCAB, EOS, IN_ENGINE = 128, 0, 48
 MODEL = dict(

@@ -11,10 +11,10 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 from jaxserve.config import EngineConfig
-from jaxserve.engine import Engine
-from jaxserve.engine_thread import EngineThread, Mode, Submission
+from jaxserve.engine.engine import Engine
+from jaxserve.engine.lifecycle import Adapter, Weights
+from jaxserve.engine.thread import EngineThread, Mode, Submission
 from jaxserve.errors import EngineDeadError
-from jaxserve.lifecycle import Adapter, Weights
 from jaxserve.outputs import BeamSearchOutput, RequestOutput, Stats
 from jaxserve.sampling_params import BeamSearchParams, SamplingParams
 

@@ -11,16 +11,16 @@ from tqdm.auto import tqdm
 
 from jaxserve.config import EngineConfig
 from jaxserve.core.request import Request
-from jaxserve.engine import Engine
-from jaxserve.group import GroupEngine
+from jaxserve.engine.engine import Engine
+from jaxserve.engine.group import GroupEngine
+from jaxserve.engine.lifecycle import Adapter, Weights
+from jaxserve.engine.scoring import Tokens, continuation_prompts, continuation_score
 from jaxserve.inputs import PromptType
-from jaxserve.lifecycle import Adapter, Weights
 from jaxserve.models.config import ModelConfig
 from jaxserve.outputs import BeamSearchOutput, ContinuationScore, RequestOutput, Stats
-from jaxserve.runtime.devices import EngineLock
+from jaxserve.runtime.devices.mesh import EngineLock
 from jaxserve.runtime.memory import MemoryPlan
 from jaxserve.sampling_params import BeamSearchParams, SamplingParams
-from jaxserve.scoring import Tokens, continuation_prompts, continuation_score
 
 log = logging.getLogger("jaxserve")
 

@@ -14,9 +14,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.decoder import Decoder, Layer
 from jaxserve.models.layers import project
-from jaxserve.models.layout import Weight
-from jaxserve.models.weights import build
-from jaxserve.ops.logprobs import scan_rows
+from jaxserve.models.weights.blueprint import build
+from jaxserve.models.weights.layout import Weight
+from jaxserve.ops.sampling.logprobs import scan_rows
 
 __all__ = ["token_logprobs"]
 

@@ -15,9 +15,9 @@ from flax import nnx
 
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.layers import XLA, GatedMLP, Kernels, Linear, RMSNorm, project
-from jaxserve.models.layout import fused, stored
 from jaxserve.models.sharding import join_shards, shard_start, stored_kv_heads, sum_shards
 from jaxserve.models.vision import VisionTower
+from jaxserve.models.weights.layout import fused, stored
 from jaxserve.ops.rope import Rotation, rotate, rotation_at
 
 Cache = Any

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxserve.models.layout import fused, stored
 from jaxserve.models.sharding import shard_start, sum_shards
+from jaxserve.models.weights.layout import fused, stored
 
 
 @jax.tree_util.register_static

@@ -14,12 +14,12 @@ import numpy as np
 from flax import nnx
 
 from jaxserve.models.layers import GatedMLP, Linear, RMSNorm, project
-from jaxserve.models.layout import fused, stored
 from jaxserve.models.patches import Patches
 from jaxserve.models.rope_config import plain_frequencies
 from jaxserve.models.vision_config import VisionConfig
+from jaxserve.models.weights.layout import fused, stored
+from jaxserve.ops.attention.vision import full_attention, window_attention
 from jaxserve.ops.rope import Rotation, rotate, rotation_at
-from jaxserve.ops.vision_attention import full_attention, window_attention
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),

@@ -9,7 +9,7 @@ import aiohttp
 from yarl import URL
 
 from jaxserve.server.settings import MAX_IMAGE_BYTES, MAX_IMAGES, MAX_REQUEST_PIXELS, Settings
-from jaxserve.text.images import data_url_bytes, read_image
+from jaxserve.vision.images import data_url_bytes, read_image
 
 _REDIRECTS = 3
 _TOO_LARGE = f"image_url: an image may be {MAX_IMAGE_BYTES} bytes long"

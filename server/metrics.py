@@ -10,7 +10,7 @@ from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jaxserve.engine_thread import EngineThread, Histogram
+from jaxserve.engine.thread import EngineThread, Histogram
 
 # The field of `Stats`, the metric's name, and its help text.
 _GAUGES = [

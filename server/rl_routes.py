@@ -11,8 +11,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from jaxserve.async_llm import AsyncLLM
-from jaxserve.models import lora
-from jaxserve.models.checkpoint import read_tensors
+from jaxserve.models.weights import lora
+from jaxserve.models.weights.checkpoint import read_tensors
 from jaxserve.server.settings import Settings
 
 _MAX_JSON_BYTES = 2**16

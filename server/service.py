@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response, StreamingResponse
 
 from jaxserve.async_llm import AsyncLLM
-from jaxserve.engine_thread import Submission
+from jaxserve.engine.thread import Submission
 from jaxserve.sampling_params import BeamSearchParams, SamplingParams
 from jaxserve.server import errors, media, tools
 from jaxserve.server.params import SAMPLING_FIELDS, engine_params

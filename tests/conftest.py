@@ -38,7 +38,7 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     # Whoever starts JAX picks its allocator. Left to a kernel test, JAX takes most of the card.
     if has_gpu():
-        from jaxserve.runtime.devices import local_devices
+        from jaxserve.runtime.devices.mesh import local_devices
 
         local_devices(None)
 

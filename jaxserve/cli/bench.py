@@ -15,7 +15,7 @@ from jaxserve.bench import vision
 from jaxserve.bench.workloads import WORKLOADS, Run
 from jaxserve.cli import options
 from jaxserve.llm import LLM
-from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.weights.checkpoint import Checkpoint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -19,9 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxserve.models import orbax_format, weights
-    from jaxserve.models.checkpoint import Checkpoint
-    from jaxserve.runtime.devices import local_devices
+    from jaxserve.models.weights import blueprint as weights
+    from jaxserve.models.weights import orbax_format
+    from jaxserve.models.weights.checkpoint import Checkpoint
+    from jaxserve.runtime.devices.mesh import local_devices
     from jaxserve.runtime.tensors import check
 
     local_devices("cpu")  # orbax starts JAX, which would otherwise take the GPUs

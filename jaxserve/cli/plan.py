@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxserve.models.checkpoint import Checkpoint
+    from jaxserve.models.weights.checkpoint import Checkpoint
     from jaxserve.runtime.runner import Runner
 
     config = EngineConfig.from_options(args.model, **options.engine_options(args))

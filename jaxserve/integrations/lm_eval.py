@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxserve.errors import EngineError
 from jaxserve.llm import LLM
-from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.sampling_params import SamplingParams
 
 try:

@@ -12,7 +12,7 @@ from accelerate.utils.memory import clear_device_cache
 
 from jaxserve.llm import LLM
 from jaxserve.sampling_params import SamplingParams
-from jaxserve.text.vision import pictures_in
+from jaxserve.vision.prompts import pictures_in
 
 __all__ = ["Rollouts", "merged_weights"]
 

@@ -19,13 +19,13 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from jaxserve.core.constraints import EDITS_PER_ROW
-from jaxserve.models.weights import Blueprint
-from jaxserve.ops import sampling
-from jaxserve.ops.beams import rank
-from jaxserve.ops.logits import Logits, top_k
-from jaxserve.ops.logprobs import beam_candidates
+from jaxserve.models.weights.blueprint import Blueprint
+from jaxserve.ops.sampling import draw as sampling
+from jaxserve.ops.sampling.beams import rank
+from jaxserve.ops.sampling.logits import Logits, top_k
+from jaxserve.ops.sampling.logprobs import beam_candidates
 from jaxserve.outputs import table_width
-from jaxserve.runtime import sampler_programs as stages
+from jaxserve.runtime.executor import Program
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.layouts import (
     BEAM_DEPTH,
@@ -34,8 +34,8 @@ from jaxserve.runtime.layouts import (
     draws_layout,
     tokens_layout,
 )
-from jaxserve.runtime.model_programs import Weights, copy, kernels, record, resolve, run_trunk
-from jaxserve.runtime.programs import Program
+from jaxserve.runtime.programs import sampler as stages
+from jaxserve.runtime.programs.model import Weights, copy, kernels, record, resolve, run_trunk
 
 Best = tuple[Array, Array]  # the greatest logits [size, SHORTLIST], and their tokens
 

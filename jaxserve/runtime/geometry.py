@@ -14,13 +14,12 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxserve.config import EngineConfig
-from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.image_config import ImageConfig
 from jaxserve.models.sharding import stored_kv_heads
-from jaxserve.ops import kv
-from jaxserve.ops.attention import Attention, choose_kernel
-from jaxserve.ops.logits import BLOCK
+from jaxserve.models.weights.checkpoint import Checkpoint
+from jaxserve.ops.attention import Attention, choose_kernel, kv
+from jaxserve.ops.sampling.logits import BLOCK
 
 # A step is padded to the next bucket. Up to about 128 tokens a GPU is busy reading weights and
 # padding is nearly free; past that it costs in proportion. A CPU compiles slowly, so it gets few.

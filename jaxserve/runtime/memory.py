@@ -12,9 +12,9 @@ from typing import Any
 import jax
 
 from jaxserve.config import EngineConfig
-from jaxserve.runtime.cuda import Cards
+from jaxserve.runtime.devices.cuda import Cards
+from jaxserve.runtime.executor import Programs
 from jaxserve.runtime.geometry import Geometry
-from jaxserve.runtime.programs import Programs
 from jaxserve.runtime.vision import estimate_tower_workspace
 
 GIB = 2**30

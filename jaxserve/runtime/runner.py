@@ -10,24 +10,24 @@ import numpy as np
 
 from jaxserve.config import EngineConfig
 from jaxserve.core.plan import NO_TOKEN_LEFT, NOT_FINITE, Plan, Result
-from jaxserve.models import weights
-from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.models.sharding import check_size
-from jaxserve.ops.sampling import EMPTY
+from jaxserve.models.weights import blueprint as weights
+from jaxserve.models.weights.checkpoint import Checkpoint
+from jaxserve.ops.sampling.draw import EMPTY
 from jaxserve.runtime.batch import Batch
 from jaxserve.runtime.burst import burst_programs
 from jaxserve.runtime.compile_cache import ExecutableCache, enable_jax_cache
-from jaxserve.runtime.cuda import Cards
-from jaxserve.runtime.devices import KEPT_BY_JAX, choose_mesh
+from jaxserve.runtime.devices.cuda import Cards
+from jaxserve.runtime.devices.distributed import group_mesh
+from jaxserve.runtime.devices.mesh import KEPT_BY_JAX, choose_mesh
+from jaxserve.runtime.executor import Programs
 from jaxserve.runtime.geometry import Geometry, bucket
-from jaxserve.runtime.launcher import group_mesh
 from jaxserve.runtime.memory import Planner
-from jaxserve.runtime.model_programs import buffer_shapes, model_programs
-from jaxserve.runtime.programs import Programs
+from jaxserve.runtime.programs.model import buffer_shapes, model_programs
+from jaxserve.runtime.programs.sampler import sampler_programs
+from jaxserve.runtime.programs.weights import weight_programs
 from jaxserve.runtime.sampler import Drawn, Draws
-from jaxserve.runtime.sampler_programs import sampler_programs
 from jaxserve.runtime.vision import TileCache, vision_buffers, vision_programs
-from jaxserve.runtime.weight_programs import weight_programs
 
 
 @dataclass

@@ -14,13 +14,13 @@ from jaxserve.core.constraints import EDITS_PER_ROW
 from jaxserve.core.plan import Chunk
 from jaxserve.core.request import Request
 from jaxserve.models.sharding import place
-from jaxserve.ops.logits import Logits
-from jaxserve.ops.sampling import SHORTLIST
+from jaxserve.ops.sampling.draw import SHORTLIST
+from jaxserve.ops.sampling.logits import Logits
 from jaxserve.runtime.batch import page_table
+from jaxserve.runtime.executor import Programs
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.layouts import BEAM_DEPTH, BURST_TOP, beams_layout, draws_layout
-from jaxserve.runtime.programs import Programs
-from jaxserve.runtime.sampler_programs import has_penalties
+from jaxserve.runtime.programs.sampler import has_penalties
 
 
 def fits_burst(request: Request) -> bool:

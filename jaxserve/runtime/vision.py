@@ -20,10 +20,10 @@ from jaxserve.core.plan import Chunk
 from jaxserve.core.prompt import ImageSpan
 from jaxserve.models.image_config import ImageConfig
 from jaxserve.models.patches import Patches, blank_patches, cut
-from jaxserve.models.weights import Blueprint
-from jaxserve.ops.vision_attention import MAX_SCORES
+from jaxserve.models.weights.blueprint import Blueprint
+from jaxserve.ops.attention.vision import MAX_SCORES
+from jaxserve.runtime.executor import Program, Programs
 from jaxserve.runtime.geometry import Geometry, bucket
-from jaxserve.runtime.programs import Program, Programs
 
 
 class TileCache:

@@ -11,9 +11,9 @@ import pytest
 
 from jaxserve import LLM, BeamSearchParams, SamplingParams
 from jaxserve.config import EngineConfig
-from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.weights.checkpoint import Checkpoint
+from jaxserve.runtime.executor import Programs
 from jaxserve.runtime.memory import GIB, RESERVE, Planner
-from jaxserve.runtime.programs import Programs
 from jaxserve.runtime.runner import Runner
 from tests.engine.test_scheduling import PARAMS, PROMPTS
 from tests.engines import TIGHT, id_prompt

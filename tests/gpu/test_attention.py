@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxserve.ops import kv
-from jaxserve.ops.attention import Attention, choose_kernel
+from jaxserve.ops.attention import Attention, choose_kernel, kv
 from tests.ops.attention_cases import (
     dense_attention,
     fill,

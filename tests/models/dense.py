@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxserve.models import weights
-from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.weights import blueprint as weights
+from jaxserve.models.weights.checkpoint import Checkpoint
 
 
 def causal(q, k, v, cache):

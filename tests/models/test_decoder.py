@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxserve.models import weights
 from jaxserve.models.config import ModelConfig
+from jaxserve.models.weights import blueprint as weights
 from tests.models import dense
 from tests.tiny import VOCAB_SIZE, edit_json, make_checkpoint, reference_logprobs
 

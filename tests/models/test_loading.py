@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from jaxserve.models import weights
-from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.weights import blueprint as weights
+from jaxserve.models.weights.checkpoint import Checkpoint
 from tests.models import dense
 from tests.tiny import edit_json, make_checkpoint, reference_model
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from jaxserve.ops import kv
-from jaxserve.ops.attention import order_rows
+from jaxserve.ops.attention import kv, order_rows
 
 
 def row(own, queries=1):

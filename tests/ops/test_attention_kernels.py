@@ -8,8 +8,7 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxserve.ops import kv
-from jaxserve.ops.attention import Attention, hopper
+from jaxserve.ops.attention import Attention, hopper, kv
 from tests.ops.attention_cases import lay_out, prefix, row, worst_error
 
 SHAPES = {

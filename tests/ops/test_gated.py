@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxserve.ops.gated import gated_product
+from jaxserve.ops.linear.gated import gated_product
 
 
 def relative_error(rows, width, inner, dtype, **options):

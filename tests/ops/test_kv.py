@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from jaxserve.ops import kv
+from jaxserve.ops.attention import kv
 
 
 def random_pages(count=4):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxserve.ops.matvec import matvec
+from jaxserve.ops.linear.matvec import matvec
 
 EPS = 4.0  # large enough to matter
 # As a layer uses it: (normed, gated, with an addend).

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxserve.ops import sampling
-from jaxserve.ops.logits import Logits, top_k
-from jaxserve.ops.logprobs import logprob_table
+from jaxserve.ops.sampling import draw as sampling
+from jaxserve.ops.sampling.logits import Logits, top_k
+from jaxserve.ops.sampling.logprobs import logprob_table
 from tests.distributions import assert_drawn_from, filtered
 
 VOCAB, ROWS = 20_011, 12

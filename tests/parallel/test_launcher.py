@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jaxserve import LLM, AsyncLLM
-from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.weights.checkpoint import Checkpoint
 from tests.parallel import rank
 from tests.tiny import make_checkpoint
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxserve.config import EngineConfig
-from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.runtime.runner import Runner
 from tests.engines import TIGHT
 from tests.tiny import VOCAB_SIZE, make_checkpoint
@@ -59,7 +59,7 @@ def test_a_mesh_of_one_sends_nothing(folder):
 
 
 def test_the_sharded_step_lowers_for_cuda_with_the_kernel(folder):
-    from jaxserve.models import weights
+    from jaxserve.models.weights import blueprint as weights
     from jaxserve.runtime.runner import _programs
 
     geometry = dataclasses.replace(

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 
 from jaxserve import LLM, BeamSearchParams, SamplingParams
 from jaxserve.models.layers import Kernels
-from jaxserve.runtime import model_programs
+from jaxserve.runtime.programs import model as model_programs
 from tests.engines import SMOL, TIGHT, assert_matches_transformers, id_prompt, preempting
 from tests.tiny import make_checkpoint
 from tests.vision import test_engine as vision

@@ -11,7 +11,9 @@ import jax
 import pytest
 
 from jaxserve import LLM
-from jaxserve.runtime import cuda, devices, runner
+from jaxserve.runtime import runner
+from jaxserve.runtime.devices import cuda
+from jaxserve.runtime.devices import mesh as devices
 from tests.engines import id_prompt
 from tests.tiny import reference_logprobs
 

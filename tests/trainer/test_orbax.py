@@ -7,8 +7,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 from jaxserve import LLM, cli
-from jaxserve.models import orbax_format
-from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.weights import orbax_format
+from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.text.codec import Codec
 from tests.engines import ROOMY
 from tests.tiny import edit_json, make_checkpoint

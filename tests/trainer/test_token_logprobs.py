@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from examples import grpo
-from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.training import token_logprobs
 from tests.tiny import make_checkpoint, reference_logprobs
 from tests.trainer.conftest import VALUES, logprobs, run, stored

@@ -9,7 +9,7 @@ import torch
 
 from jaxserve import LLM, EngineAsleepError, SamplingParams
 from jaxserve.runtime import tensors as foreign
-from jaxserve.runtime.weight_programs import weight_programs
+from jaxserve.runtime.programs.weights import weight_programs
 from tests.engines import ROOMY, assert_clean, id_prompt
 from tests.tiny import make_checkpoint, reference_model
 from tests.trainer.conftest import EMBEDDING, SCORED, VALUES, assert_serves, logprobs, run, stored

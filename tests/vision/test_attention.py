@@ -2,10 +2,10 @@ import jax
 import numpy as np
 import pytest
 
-from jaxserve.models import weights
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.patches import blank_patches
-from jaxserve.ops import vision_attention
+from jaxserve.models.weights import blueprint as weights
+from jaxserve.ops.attention import vision as vision_attention
 
 
 def dense(q, k, v, visible):

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxserve import LLM, BeamSearchParams, SamplingParams
 from jaxserve.cli import main
-from jaxserve.models.checkpoint import Checkpoint
+from jaxserve.models.weights.checkpoint import Checkpoint
 from tests.models import dense
 from tests.tiny import edit_json, make_checkpoint
 from tests.vision.reference import END, IMAGE, PAD, START, VIDEO, noise, prompt_with, qwen_logprobs

@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image, ImageFile
 
-from jaxserve.text.images import data_url_bytes, read_image
+from jaxserve.vision.images import data_url_bytes, read_image
 from tests.vision.reference import noise
 
 ORANGE = (255, 102, 0)

@@ -9,12 +9,12 @@ import pytest
 from PIL import Image
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-from jaxserve.models.checkpoint import Checkpoint
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.image_config import ImageConfig
+from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.text.codec import Codec
-from jaxserve.text.vision import VisionPrompts
-from jaxserve.text.vision_tiles import qwen_tiling
+from jaxserve.vision.prompts import VisionPrompts
+from jaxserve.vision.smolvlm import qwen_tiling
 from tests.vision.reference import IMAGE, SMOLVLM, VIDEO, noise, prompt_with, smolvlm_inputs
 
 TOWER = ModelConfig.from_dict(

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+from jaxserve.engine.intake import Intake
 from jaxserve.errors import EngineError
 from jaxserve.inputs import PromptType
-from jaxserve.intake import Intake
 from jaxserve.outputs import ContinuationScore, RequestOutput
 
 Tokens = str | Sequence[int]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from jaxserve.core.request import Request, Sequence, Text
-from jaxserve.intake import text_stream
+from jaxserve.engine.intake import text_stream
 from jaxserve.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,

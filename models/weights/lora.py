@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxserve.files import read_json
-from jaxserve.models.checkpoint import read_tensors
+from jaxserve.models.weights.checkpoint import read_tensors
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 # A live model's names have the adapter's own name in them, and a saved adapter's do not.

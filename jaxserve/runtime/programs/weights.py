@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
-from jaxserve.models.layout import Part
 from jaxserve.models.sharding import shard_start
-from jaxserve.models.weights import Blueprint
-from jaxserve.runtime.programs import Key, Program
+from jaxserve.models.weights.blueprint import Blueprint
+from jaxserve.models.weights.layout import Part
+from jaxserve.runtime.executor import Key, Program
 
 
 def source_dtypes(blueprint: Blueprint) -> list[jnp.dtype]:

@@ -11,13 +11,14 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxserve.core.beams import CANDIDATES
 from jaxserve.core.constraints import EDITS_PER_ROW
-from jaxserve.ops import constraints, sampling
-from jaxserve.ops.logits import BLOCK, Logits, top_k
-from jaxserve.ops.logprobs import beam_candidates, logprob_table
+from jaxserve.ops.sampling import constraints
+from jaxserve.ops.sampling import draw as sampling
+from jaxserve.ops.sampling.logits import BLOCK, Logits, top_k
+from jaxserve.ops.sampling.logprobs import beam_candidates, logprob_table
+from jaxserve.runtime.executor import Program
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.layouts import draws_layout
-from jaxserve.runtime.model_programs import resolve
-from jaxserve.runtime.programs import Program
+from jaxserve.runtime.programs.model import resolve
 
 
 def sampler_programs(geometry: Geometry) -> Iterator[Program]:

@@ -14,14 +14,13 @@ from jax import Array, ShapeDtypeStruct
 from jaxserve.models.decoder import Decoder
 from jaxserve.models.layers import XLA, Kernels
 from jaxserve.models.sharding import split
-from jaxserve.models.weights import Blueprint
-from jaxserve.ops import kv
-from jaxserve.ops.attention import Attention
-from jaxserve.ops.logits import Logits
-from jaxserve.ops.logprobs import logprob_table, scan_rows
+from jaxserve.models.weights.blueprint import Blueprint
+from jaxserve.ops.attention import Attention, kv
+from jaxserve.ops.sampling.logits import Logits
+from jaxserve.ops.sampling.logprobs import logprob_table, scan_rows
+from jaxserve.runtime.executor import Program
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.layouts import draws_layout, tokens_layout
-from jaxserve.runtime.programs import Program
 
 Weights = list[Array]
 
@@ -106,7 +105,10 @@ def kernels(geometry: Geometry, rows: int) -> Kernels:
 
 @cache  # The same object each time, so that a layer is traced once.
 def _hopper_kernels(one_row: bool, multiprocessors: int) -> Kernels:
-    from jaxserve.ops import gated, matvec  # they import Pallas, which is slow
+    from jaxserve.ops.linear import (
+        gated,  # they import Pallas, which is slow
+        matvec,  # they import Pallas, which is slow
+    )
 
     if one_row:
         return Kernels(matvec=matvec.matvec)

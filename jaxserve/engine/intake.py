@@ -21,8 +21,8 @@ from jaxserve.sampling_params import BeamSearchParams, SamplingParams
 from jaxserve.text.codec import Codec
 from jaxserve.text.grammar import Grammar, Grammars
 from jaxserve.text.stream import TextStream
-from jaxserve.text.vision import VisionPrompts
 from jaxserve.validation import check_beam, check_sampling, check_text, check_token_ids
+from jaxserve.vision.prompts import VisionPrompts
 
 Params = SamplingParams | BeamSearchParams
 _PROMPT_KEYS = (

@@ -20,7 +20,7 @@ from jax.sharding import Mesh
 
 from jaxserve.config import EngineConfig
 from jaxserve.models.sharding import AXIS
-from jaxserve.runtime.devices import local_devices
+from jaxserve.runtime.devices.mesh import local_devices
 
 log = logging.getLogger("jaxserve")
 

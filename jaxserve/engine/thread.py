@@ -24,7 +24,7 @@ from jaxserve.errors import EngineDeadError, EngineError
 
 if TYPE_CHECKING:
     from jaxserve.core.request import Request
-    from jaxserve.engine import Engine
+    from jaxserve.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

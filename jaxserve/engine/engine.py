@@ -14,17 +14,17 @@ from jaxserve.core.bursts import Bursts
 from jaxserve.core.pages import PagePool
 from jaxserve.core.request import Request
 from jaxserve.core.scheduler import Scheduler
-from jaxserve.intake import Intake, Params
-from jaxserve.lifecycle import Lifecycle
-from jaxserve.models.checkpoint import Checkpoint
-from jaxserve.models.orbax_format import is_orbax
+from jaxserve.engine.delivery import beam_output, request_output
+from jaxserve.engine.intake import Intake, Params
+from jaxserve.engine.lifecycle import Lifecycle
+from jaxserve.models.weights.checkpoint import Checkpoint
+from jaxserve.models.weights.orbax_format import is_orbax
 from jaxserve.outputs import BeamSearchOutput, RequestOutput, Stats
-from jaxserve.results import beam_output, request_output
 from jaxserve.runtime.memory import MemoryPlan
 from jaxserve.runtime.runner import Launch, Runner
 from jaxserve.sampling_params import SamplingParams
 from jaxserve.text.codec import Codec
-from jaxserve.text.vision import pictures_in
+from jaxserve.vision.prompts import pictures_in
 
 log = logging.getLogger("jaxserve")
 

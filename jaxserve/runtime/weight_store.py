@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxserve.models.layout import Part
 from jaxserve.models.sharding import place
-from jaxserve.models.weights import Blueprint
+from jaxserve.models.weights.blueprint import Blueprint
+from jaxserve.models.weights.layout import Part
 from jaxserve.runtime import tensors
-from jaxserve.runtime.programs import Programs
-from jaxserve.runtime.weight_programs import blank_key, source_dtypes, write_key
+from jaxserve.runtime.executor import Programs
+from jaxserve.runtime.programs.weights import blank_key, source_dtypes, write_key
 
 
 class Residence:

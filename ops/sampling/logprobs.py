@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxserve.ops.logits import Logits, top_k
-from jaxserve.ops.sampling import scaled
+from jaxserve.ops.sampling.draw import scaled
+from jaxserve.ops.sampling.logits import Logits, top_k
 
 
 def logprob_table(

@@ -17,8 +17,8 @@ from jax.typing import DTypeLike
 
 from jaxserve.models.config import ModelConfig
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.layout import Part, Shape, Weight
 from jaxserve.models.sharding import place, split
+from jaxserve.models.weights.layout import Part, Shape, Weight
 
 # transformers 5 holds Qwen-VL's modules under other names than the published checkpoints have.
 _RENAMED = {"model.language_model.": "model.", "model.visual.": "visual."}

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxserve.ops.logits import BLOCK, Logits
+from jaxserve.ops.sampling.logits import BLOCK, Logits
 
 SHORTLIST = 64  # the greatest top-k that `shortlist_reach` serves
 EMPTY, NOT_FINITE = -1, -2  # what `draw` gives in place of a token

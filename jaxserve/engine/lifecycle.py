@@ -15,16 +15,16 @@ import jax
 import numpy as np
 
 from jaxserve.errors import EngineAsleepError, EngineDeadError, EngineError
-from jaxserve.models import lora, orbax_format
-from jaxserve.models.checkpoint import Checkpoint, read_tensors
-from jaxserve.models.layout import Part
+from jaxserve.models.weights import lora, orbax_format
+from jaxserve.models.weights.checkpoint import Checkpoint, read_tensors
+from jaxserve.models.weights.layout import Part
 from jaxserve.runtime import tensors
-from jaxserve.runtime.devices import KEPT_BY_JAX
+from jaxserve.runtime.devices.mesh import KEPT_BY_JAX
 from jaxserve.runtime.memory import GIB
-from jaxserve.runtime.residence import Residence
+from jaxserve.runtime.weight_store import Residence
 
 if TYPE_CHECKING:
-    from jaxserve.engine import Engine
+    from jaxserve.engine.engine import Engine
 
 TAGS = ("weights", "kv_cache")
 Weights = Iterable[tuple[str, Any]] | Mapping[str, Any] | str | os.PathLike[str]

@@ -20,8 +20,8 @@ from PIL import Image
 from jaxserve.core.prompt import ImageSpan, Prompt
 from jaxserve.models.image_config import ImageConfig
 from jaxserve.text.codec import Codec
-from jaxserve.text.images import data_url_bytes, read_image
-from jaxserve.text.vision_tiles import Tiling, qwen_tiling, smolvlm_tiling
+from jaxserve.vision.images import data_url_bytes, read_image
+from jaxserve.vision.smolvlm import Tiling, qwen_tiling, smolvlm_tiling
 
 
 @dataclass(frozen=True)

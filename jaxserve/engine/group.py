@@ -21,13 +21,13 @@ import numpy as np
 
 from jaxserve.config import EngineConfig
 from jaxserve.core.request import Request
-from jaxserve.engine import Engine
+from jaxserve.engine.engine import Engine
+from jaxserve.engine.intake import Params
+from jaxserve.engine.lifecycle import Adapter, Lifecycle
 from jaxserve.errors import EngineDeadError
-from jaxserve.intake import Params
-from jaxserve.lifecycle import Adapter, Lifecycle
-from jaxserve.models import orbax_format
 from jaxserve.models.sharding import split
-from jaxserve.runtime.launcher import deadline, group_mesh, out_of_step
+from jaxserve.models.weights import orbax_format
+from jaxserve.runtime.devices.distributed import deadline, group_mesh, out_of_step
 from jaxserve.runtime.tensors import to_host
 
 # What a roll call compares, and how to speak of a difference.

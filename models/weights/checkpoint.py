@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from tqdm.auto import tqdm
 
 from jaxserve.files import TOKENIZER_FILES, read_json
-from jaxserve.models import orbax_format
 from jaxserve.models.config import ModelConfig
+from jaxserve.models.weights import orbax_format
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

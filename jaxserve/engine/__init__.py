@@ -1,0 +1,1 @@
+"""The step loop, and what leads into and out of it."""

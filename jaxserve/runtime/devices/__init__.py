@@ -1,0 +1,1 @@
+"""The mesh, the CUDA driver and `jax.distributed`."""

@@ -1,0 +1,1 @@
+"""Traced code: what the device runs. It never sees a request."""

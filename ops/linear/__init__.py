@@ -1,0 +1,1 @@
+"""Matrix products, with the norm, gate and residual fused in."""
