@@ -77,6 +77,8 @@ def test_maths_that_we_lack_is_refused_by_name(fields, named):
 
 
 def test_opening_a_checkpoint_imports_no_large_library():
-    code = "import sys, jaxserve.models.weights.checkpoint\n"
+    code = (
+        "import sys, jaxserve.models.weights.checkpoint\n"
         "print({'transformers', 'torch'} & {*sys.modules})"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
