@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic.gpu import profiler
 
-from jaxserve.ops.attention import Attention, choose_kernel, kv
+from jaxserve.ops.attention import Attention, kv
+from jaxserve.ops.backend import choose_kernel
 
 BYTES_PER_SECOND, FLOPS = 3.05e12, 800e12  # What an H100 reaches in a copy and a large product.
 HEADS = {"7b": (4, 7), "1.5b": (2, 6)}  # KV heads and query heads for each, as in Qwen2.5.

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from shapes import SHAPES, floor_seconds, seconds_per_call
 
-from jaxserve.models.layers import project
+from jaxserve.ops.linear.xla import product
 from jaxserve.ops.sampling.logits import Logits
 from jaxserve.ops.sampling.logprobs import logprob_table, scan_rows
 from jaxserve.runtime.executor import GPU_COMPILER_OPTIONS
@@ -20,7 +20,7 @@ from jaxserve.runtime.executor import GPU_COMPILER_OPTIONS
 
 def score(top: int, chunk: int, head: jax.Array, hidden: jax.Array, tokens: jax.Array) -> jax.Array:
     def table(x: jax.Array, tokens: jax.Array) -> jax.Array:
-        return logprob_table(Logits.of(project(x, head, dtype=jnp.float32)), tokens, top)
+        return logprob_table(Logits.of(product(x, head, dtype=jnp.float32)), tokens, top)
 
     return scan_rows(table, hidden, tokens, chunk)
 

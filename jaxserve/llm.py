@@ -16,7 +16,7 @@ from jaxserve.engine.group import GroupEngine
 from jaxserve.engine.lifecycle import Adapter, Weights
 from jaxserve.engine.scoring import Tokens, continuation_prompts, continuation_score
 from jaxserve.inputs import PromptType
-from jaxserve.models.config import ModelConfig
+from jaxserve.models.spec import ModelConfig
 from jaxserve.outputs import BeamSearchOutput, ContinuationScore, RequestOutput, Stats
 from jaxserve.runtime.devices.mesh import EngineLock
 from jaxserve.runtime.memory import MemoryPlan

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxserve.models.config import ModelConfig
+from jaxserve.models.context import Context
 from jaxserve.models.decoder import Decoder, Layer
-from jaxserve.models.layers import project
+from jaxserve.models.spec import ModelConfig
 from jaxserve.models.weights.blueprint import build
 from jaxserve.models.weights.layout import Weight
+from jaxserve.ops.attention.qkv import QKV
 from jaxserve.ops.sampling.logprobs import scan_rows
 
 __all__ = ["token_logprobs"]
+
+Module = TypeVar("Module")
 
 
 @partial(jax.jit, static_argnames=("config", "dtype", "chunk_size"))
@@ -48,72 +52,90 @@ def token_logprobs(
             f"{config.sliding_window}, and sliding attention is not supported"
         )
     given = _bind(config, weights)
-    head = (given.embedding if given.head is None else given.head).get_value()
-    dtype = jnp.dtype(head.dtype if dtype is None else dtype)
-    model: Decoder = jax.tree.map(lambda leaf: leaf.astype(dtype), given)
+    dtype = jnp.dtype(given.head.weight.get_value().dtype if dtype is None else dtype)
+    model = _cast(given, dtype)
 
     batch, length = tokens.shape
+    flat = tokens.ravel()
     positions = jnp.tile(jnp.arange(length), (config.position_axes, batch))
-    rotation = model.rotation(positions)
-    attend = jax.tree_util.Partial(partial(_causal_attention, length, chunk_size))
+    attend = _CausalAttention(length, chunk_size)
+    context = Context(rotation=model.rotation(positions), attend=attend)
 
-    def through(x: Array, layer: Layer) -> tuple[Array, None]:
-        return layer.feed_forward(layer.attention(x, rotation, None, attend)[0]), None
+    def run_layer(x: Array, layer: Layer) -> tuple[Array, None]:
+        return layer(x, None, context)
 
-    # Lookups and logits use the tables as given, so that their gradients add up in that precision.
-    def chosen(x: Array, following: Array) -> Array:
-        logits = project(x, head.astype(dtype), dtype=jnp.float32) / temperature
-        picked = jnp.take_along_axis(logits, following[:, None], axis=1, mode="clip")[:, 0]
-        return picked - jax.nn.logsumexp(logits, axis=1)
+    def score_chunk(x: Array, targets: Array) -> Array:
+        # The head is cast for each chunk, so that its gradients add up in the given precision.
+        logits = _cast(given.head, dtype)(x, context, dtype=jnp.float32) / temperature
+        chosen = jnp.take_along_axis(logits, targets[:, None], axis=1, mode="clip")[:, 0]
+        return chosen - jax.nn.logsumexp(logits, axis=1)
 
+    # Rows are cast after the lookup, so that their gradients add up in the given precision.
+    x = given.embed(flat, context).astype(dtype)
     layers = jax.tree.map(lambda *leaves: jnp.stack(leaves), *model.layers)
-    x, _ = jax.lax.scan(jax.checkpoint(through), given.embed(tokens.ravel()).astype(dtype), layers)
+    x, _ = jax.lax.scan(jax.checkpoint(run_layer), x, layers)
+
     chunk = min(chunk_size, tokens.size)
-    x, following = (_padded(rows, chunk) for rows in (model.norm(x), jnp.roll(tokens.ravel(), -1)))
-    scores = scan_rows(jax.checkpoint(chosen), x, following, chunk)[: tokens.size]
-    return jnp.pad(scores.reshape(batch, length)[:, :-1], ((0, 0), (1, 0)))
+    x = _padded(model.norm(x), chunk)
+    targets = _padded(jnp.roll(flat, -1), chunk)
+    scores = scan_rows(jax.checkpoint(score_chunk), x, targets, chunk)
+    scores = scores[: tokens.size].reshape(batch, length)
+    return jnp.pad(scores[:, :-1], ((0, 0), (1, 0)))
 
 
 def _bind(config: ModelConfig, tensors: Mapping[str, Any]) -> Decoder:
     """Joins tensors into the model's fused weights. The vision tower is left out."""
-    blueprint, blocks = build(config, jnp.float32), {}
+    blueprint = build(config, jnp.float32)
+    blocks = {}
     for name, tensor in tensors.items():
-        if place := blueprint.locate(name, tensor.shape):
-            if place[1].name in blocks:
-                raise ValueError(f"tensor {name!r} is a second copy of a weight; leave it out")
-            blocks[place[1].name] = tensor.reshape(place[1].block)
+        found = blueprint.locate(name, tensor.shape)
+        if found is None:
+            continue
+        _, part = found
+        if part.name in blocks:
+            raise ValueError(f"tensor {name!r} is a second copy of a weight; leave it out")
+        blocks[part.name] = tensor.reshape(part.block)
     tower = set(jax.tree.leaves(blueprint.bind(blueprint.weights).vision))
 
-    def joined(weight: Weight) -> Array:
-        if lacking := [part.name for part in weight.parts if part.name not in blocks]:
-            raise ValueError(f"weights lacks {lacking[0]}")
-        axis = next((axis for axis, at in enumerate(weight.parts[-1].start) if at), 0)
-        return jnp.concatenate([blocks[part.name] for part in weight.parts], axis)
+    def join(weight: Weight) -> Array | None:
+        if weight in tower:
+            return None
+        for part in weight.parts:
+            if part.name not in blocks:
+                raise ValueError(f"weights lacks {part.name}")
+        return jnp.concatenate([blocks[part.name] for part in weight.parts], weight.fused_axis)
 
-    return blueprint.bind([None if w in tower else joined(w) for w in blueprint.weights])
+    return blueprint.bind([join(weight) for weight in blueprint.weights])
 
 
-def _causal_attention(
-    length: int,
-    chunk_size: int,
-    q: Array,  # [batch * length, kv_heads, group, head_dim]
-    k: Array,  # [batch * length, kv_heads, head_dim]
-    v: Array,
-    cache: None,
-) -> tuple[Array, None]:
-    """Dense attention, for `chunk_size` positions of each sequence at a time."""
-    queries, k, v = (x.reshape(-1, length, *x.shape[1:]) for x in (q, k, v))
-    product = partial(jnp.einsum, precision="highest" if q.dtype == jnp.float32 else None)
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _CausalAttention:
+    """Dense attention within sequences of `length` tokens, for `chunk_size` positions at a time."""
 
-    def one_position(arguments: tuple[Array, Array]) -> Array:
-        position, query = arguments
-        scores = product("bhgd,bkhd->bhgk", query, k, preferred_element_type=jnp.float32)
-        scores = jnp.where(jnp.arange(length) <= position, scores * q.shape[-1] ** -0.5, -jnp.inf)
-        return product("bhgk,bkhd->bhgd", jax.nn.softmax(scores).astype(v.dtype), v)
+    length: int
+    chunk_size: int
 
-    by_position = jnp.arange(length), queries.swapaxes(0, 1)
-    mixed = jax.lax.map(jax.checkpoint(one_position), by_position, batch_size=chunk_size)
-    return mixed.swapaxes(0, 1).reshape(q.shape), cache
+    def __call__(self, qkv: QKV, cache: None) -> tuple[Array, None]:
+        length = self.length
+        # q is [batch, length, kv_heads, group, head_dim], and k and v have no group.
+        q, k, v = (x.reshape(-1, length, *x.shape[1:]) for x in qkv.split())
+        scale = q.shape[-1] ** -0.5
+        einsum = partial(jnp.einsum, precision="highest" if q.dtype == jnp.float32 else None)
+
+        def attend_at(arguments: tuple[Array, Array]) -> Array:
+            position, query = arguments
+            scores = einsum("bhgd,bkhd->bhgk", query, k, preferred_element_type=jnp.float32)
+            scores = jnp.where(jnp.arange(length) <= position, scores * scale, -jnp.inf)
+            return einsum("bhgk,bkhd->bhgd", jax.nn.softmax(scores).astype(v.dtype), v)
+
+        by_position = (jnp.arange(length), q.swapaxes(0, 1))
+        mixed = jax.lax.map(jax.checkpoint(attend_at), by_position, batch_size=self.chunk_size)
+        return mixed.swapaxes(0, 1).reshape(-1, *q.shape[2:]), cache
+
+
+def _cast(module: Module, dtype: DTypeLike) -> Module:
+    return jax.tree.map(lambda leaf: leaf.astype(dtype), module)
 
 
 def _padded(rows: Array, multiple: int) -> Array:

@@ -2,7 +2,7 @@
 
 Each device runs the ordinary model on its own slice of the weights: some heads, some columns of
 each MLP, some of the vocabulary. The model reads its sizes off its weights, so all that it needs
-besides is to add up or join the devices' results. On one device, that is nothing.
+besides is `ops.collectives`, to add up or join the devices' results.
 """
 
 import math
@@ -11,9 +11,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
-from jaxserve.models.config import ModelConfig
-
-AXIS = "tensor_parallel"  # the mesh's only axis
+from jaxserve.models.spec import ModelConfig
+from jaxserve.ops.collectives import AXIS
 
 
 def check_size(config: ModelConfig, size: int) -> None:
@@ -26,17 +25,12 @@ def check_size(config: ModelConfig, size: int) -> None:
         )
 
 
-def stored_kv_heads(config: ModelConfig, size: int) -> int:
-    """KV heads on all devices together. They are repeated until each device has whole ones."""
-    return math.lcm(config.num_kv_heads, size)
-
-
 def split(mesh: Mesh, axis: int | None) -> NamedSharding:
     """Divides an array along `axis`. With None, every device has all of it."""
     return NamedSharding(mesh, PartitionSpec(*([] if axis is None else [None] * axis + [AXIS])))
 
 
-def place(array: np.ndarray | jax.Array, sharding: Sharding | None) -> jax.Array:
+def to_devices(array: np.ndarray | jax.Array, sharding: Sharding | None) -> jax.Array:
     """Sends each of this process's devices its own slice, and involves no other process."""
     if sharding is None or sharding.is_fully_addressable:
         return jax.device_put(array, sharding)
@@ -49,26 +43,3 @@ def place(array: np.ndarray | jax.Array, sharding: Sharding | None) -> jax.Array
         own = array if sharding.is_fully_replicated else array[index]
     own = jax.device_put(own, SingleDeviceSharding(device, memory_kind=sharding.memory_kind))
     return jax.make_array_from_single_device_arrays(array.shape, sharding, [own])  # type: ignore[list-item]
-
-
-# For use inside a program
-
-
-def sum_shards(x: jax.Array) -> jax.Array:
-    """An all-reduce."""
-    return jax.lax.psum(x, AXIS) if _is_divided() else x
-
-
-def join_shards(x: jax.Array, axis: int) -> jax.Array:
-    """An all-gather."""
-    return jax.lax.all_gather(x, AXIS, axis=axis, tiled=True) if _is_divided() else x
-
-
-def shard_start(length: int) -> jax.Array | int:
-    """Where this device's slice begins, if each has `length` entries."""
-    return jax.lax.axis_index(AXIS) * length if _is_divided() else 0
-
-
-def _is_divided() -> bool:
-    mesh = jax.sharding.get_abstract_mesh()
-    return AXIS in mesh.manual_axes and mesh.shape[AXIS] > 1

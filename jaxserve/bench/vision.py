@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxserve.bench.workloads import Run
 from jaxserve.inputs import PromptType
-from jaxserve.models.vision_config import VisionConfig
+from jaxserve.models.towers.config import VisionConfig
 from jaxserve.sampling_params import SamplingParams
 
 NAMES = ("vision_rollout", "vision_rollout_text")

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from jaxserve.core.constraints import EDITS_PER_ROW
+from jaxserve.models.context import Cache
 from jaxserve.models.weights.blueprint import Blueprint
 from jaxserve.ops.sampling import draw as sampling
 from jaxserve.ops.sampling.beams import rank
@@ -35,7 +36,7 @@ from jaxserve.runtime.layouts import (
     tokens_layout,
 )
 from jaxserve.runtime.programs import sampler as stages
-from jaxserve.runtime.programs.model import Weights, copy, kernels, record, resolve, run_trunk
+from jaxserve.runtime.programs.model import Weights, copy, paged_context, record, resolve
 
 Best = tuple[Array, Array]  # the greatest logits [size, SHORTLIST], and their tokens
 
@@ -43,7 +44,7 @@ Best = tuple[Array, Array]  # the greatest logits [size, SHORTLIST], and their t
 class State(NamedTuple):
     """What one step hands to the next. The model has rows in attention's order, not by draw."""
 
-    caches: list[Array]
+    caches: list[Cache]
     history: Array
     table: Array  # in attention's order
     latest: Array  # by draw: the token to feed
@@ -70,13 +71,13 @@ def burst(
     size: int,
     weights: Weights,
     drawn: Array,
-    caches: list[Array],
+    caches: list[Cache],
     history: Array,
     packed_tokens: Array,
     packed_draws: Array,
     packed_beams: Array,
     edits: Array,
-) -> tuple[list[Array], Array, tuple[Array, ...]]:
+) -> tuple[list[Cache], Array, tuple[Array, ...]]:
     """Gives the next `drawn`, and [size, steps] of tokens, logprob tables and beams' rankings."""
     model, attention = blueprint.bind(weights), geometry.attention(size)
     batch = tokens_layout(geometry, size).read(packed_tokens)
@@ -125,8 +126,9 @@ def burst(
             table=state.table,
             work=attention.advance(batch.work, step),
         )
-        x, caches = run_trunk(geometry, model, model.embed(tokens), moved, state.caches)
-        raw = Logits.of(model.logits(model.finish(x[rows.hidden_row], kernels(geometry, size))))
+        context = paged_context(geometry, model, moved)
+        x, caches = model.trunk(model.embed(tokens, context), state.caches, context)
+        raw = Logits.of(model.logits(model.finish(x[rows.hidden_row], context), context))
         state = state._replace(caches=caches, history=history)
         logits = constrain(raw, state, step)
         best = _shortlist(logits, rows.top_k.any() | beams.is_beam.any())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,12 +13,12 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxserve.config import EngineConfig
-from jaxserve.models.config import ModelConfig
-from jaxserve.models.image_config import ImageConfig
-from jaxserve.models.sharding import stored_kv_heads
+from jaxserve.models.spec import CacheSpec, ModelConfig
 from jaxserve.models.weights.checkpoint import Checkpoint
-from jaxserve.ops.attention import Attention, choose_kernel, kv
+from jaxserve.ops.attention import Attention
+from jaxserve.ops.backend import Backend
 from jaxserve.ops.sampling.logits import BLOCK
+from jaxserve.vision.config import ImageConfig
 
 # A step is padded to the next bucket. Up to about 128 tokens a GPU is busy reading weights and
 # padding is nearly free; past that it costs in proportion. A CPU compiles slowly, so it gets few.
@@ -34,7 +33,7 @@ class Geometry:
     model: ModelConfig
     mesh: Mesh
     dtype: Any
-    kernel: str
+    backend: Backend
     page_size: int
     max_model_len: int
     max_sequences: int
@@ -53,8 +52,8 @@ class Geometry:
         dtype = jnp.dtype(default_dtype if config.dtype == "auto" else config.dtype)
         max_model_len = config.max_model_len or model.max_length
         model.check_length(max_model_len)
-        group = model.num_heads // stored_kv_heads(model, mesh.size)
-        kernel = choose_kernel(config.attention_kernel, device, dtype, model.head_dim, group)
+        group = model.num_heads // model.attention.stored_kv_heads(mesh.size)
+        backend = Backend.choose(config.attention_kernel, device, dtype, model.head_dim, group)
         images = None
         if model.vision:
             options, limits = config.mm_processor_kwargs, config.limit_mm_per_prompt or {}
@@ -63,7 +62,7 @@ class Geometry:
             model,
             mesh,
             dtype,
-            kernel,
+            backend,
             page_size=config.block_size,
             max_model_len=max_model_len,
             max_sequences=config.max_num_seqs,
@@ -80,13 +79,17 @@ class Geometry:
         return self.mesh.local_devices[0]
 
     @property
+    def kernel(self) -> str:
+        return self.backend.kernel
+
+    @property
     def on_gpu(self) -> bool:
         return self.device.platform == "gpu"
 
     @cached_property
     def kv_heads(self) -> int:
         """On each device."""
-        return stored_kv_heads(self.model, self.mesh.size) // self.mesh.size
+        return self.model.attention.stored_kv_heads(self.mesh.size) // self.mesh.size
 
     @cached_property
     def group_size(self) -> int:
@@ -105,13 +108,12 @@ class Geometry:
     @property
     def page_bytes(self) -> int:
         """One page's keys and values in all layers, and its token ids, on each device."""
-        layer = math.prod(self.kv_shape[1:]) * self.dtype.itemsize
-        return self.model.num_layers * layer + 4 * self.page_size
+        return sum(cache.page_bytes for cache in self.caches) + 4 * self.page_size
 
-    @property
-    def kv_shape(self) -> tuple[int, ...]:
-        """One layer's pages on one device."""
-        return kv.pages_shape(self.pages, self.kv_heads, self.page_size, self.model.head_dim)
+    @cached_property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        """One for each layer."""
+        return self.model.caches(self.page_size, self.dtype, self.mesh.size)
 
     @cached_property
     def token_buckets(self) -> tuple[int, ...]:
@@ -143,10 +145,10 @@ class Geometry:
     @cached_property
     def tile_buckets(self) -> tuple[int, ...]:
         """Sizes of the vision tower's program, in tokens. Empty if no images are taken."""
-        if not self.images or not (most := min(self.images.max_tile_tokens, self.max_model_len)):
+        if not self.images or not (most := min(self.images.max_image_tokens, self.max_model_len)):
             return ()
         # A round size lets attention take its queries in equal blocks.
-        doublings = [] if self.images.tower.tile_size else range(8 if self.on_gpu else 4, 24)
+        doublings = [] if self.images.tower.fixed_tokens else range(8 if self.on_gpu else 4, 24)
         return _up_to([2**power for power in doublings], most + -most % 64)
 
     @property

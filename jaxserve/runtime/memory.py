@@ -177,8 +177,7 @@ def _estimate_workspace(geometry: Geometry) -> int:
 
 
 def _addressable(geometry: Geometry) -> int:
-    """The most pages for which a layer's rows, and one past them, have int32 indices."""
-    return (2**31 - 1) // math.prod(geometry.kv_shape[1:-1]) - 1
+    return min(cache.max_pages for cache in geometry.caches)
 
 
 def _bytes(shapes: Any) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxserve.core.constraints import EDITS_PER_ROW
 from jaxserve.core.plan import Chunk
 from jaxserve.core.request import Request
-from jaxserve.models.sharding import place
+from jaxserve.models.sharding import to_devices
 from jaxserve.ops.sampling.draw import SHORTLIST
 from jaxserve.ops.sampling.logits import Logits
 from jaxserve.runtime.batch import page_table
@@ -109,7 +109,7 @@ class Draws:
 
     def launch(self) -> Drawn:
         """Launches the stages that follow the forward program."""
-        self.packed = place(self.packed, self.programs.sharding)  # once, for all of them
+        self.packed = to_devices(self.packed, self.programs.sharding)  # once, for all of them
         raw, reach = self._run("head", self.packed)
         logits = self._process(self._mask(self._penalize(self._edit(raw))))
         reach = self._filter(logits, reach)
@@ -191,7 +191,9 @@ class Draws:
                     values[:] = result
             except Exception as error:
                 self.errors[row] = f"a logits processor raised {type(error).__name__}: {error}"
-        return Logits(*(place(x, self.programs.sharding) for x in (blocks, blocks.max(axis=-1))))
+        return Logits(
+            *(to_devices(x, self.programs.sharding) for x in (blocks, blocks.max(axis=-1)))
+        )
 
     def _filter(self, logits: Logits, reach: jax.Array) -> jax.Array:
         """Top-k, then top-p. Which method serves a row depends on that row alone."""

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxserve.models.sharding import place, split
+from jaxserve.models.sharding import split, to_devices
 
 _TORCH_FLOATS = ("torch.bfloat16", "torch.float16", "torch.float32", "torch.float64")
 _ALIGNMENT = 64  # A view into a flat parameter can start anywhere, which XLA's kernels forbid.
@@ -69,7 +69,7 @@ def to_device(tensor: Any, dtypes: Sequence[np.dtype], sharding: jax.sharding.Sh
     is_here = isinstance(tensor, jax.Array) and tensor.devices() == sharding.device_set
     if not isinstance(tensor, jax.Array) or tensor.dtype not in (dtypes if is_here else dtypes[:1]):
         tensor = to_host(tensor, dtypes[0])
-    return place(tensor, sharding)
+    return to_devices(tensor, sharding)
 
 
 def _borrow(tensor: Any, dtype: np.dtype, card: int) -> jax.Array:

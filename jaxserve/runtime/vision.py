@@ -18,12 +18,12 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxserve.core.plan import Chunk
 from jaxserve.core.prompt import ImageSpan
-from jaxserve.models.image_config import ImageConfig
-from jaxserve.models.patches import Patches, blank_patches, cut
+from jaxserve.models.towers.patches import Patches, blank_patches, patchify
 from jaxserve.models.weights.blueprint import Blueprint
 from jaxserve.ops.attention.vision import MAX_SCORES
 from jaxserve.runtime.executor import Program, Programs
 from jaxserve.runtime.geometry import Geometry, bucket
+from jaxserve.vision.config import ImageConfig
 
 
 class TileCache:
@@ -61,7 +61,7 @@ class TileCache:
         geometry = self.geometry
         assert geometry.images
         size = bucket(geometry.tile_buckets, span.length)
-        patches, order = cut(span.payload, geometry.images.tower, size)
+        patches, order = patchify(span.payload, geometry.images.tower, size)
         rows, self._free = self._free[: span.length].copy(), self._free[span.length :]
         targets = np.full(size, geometry.tile_rows, np.int32)  # past the end: not written
         targets[: span.length] = rows[order]

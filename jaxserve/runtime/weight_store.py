@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxserve.models.sharding import place
+from jaxserve.models.sharding import to_devices
 from jaxserve.models.weights.blueprint import Blueprint
 from jaxserve.models.weights.layout import Part
 from jaxserve.runtime import tensors
@@ -32,7 +32,7 @@ class Residence:
     def park(self) -> None:
         """Brings the host's copy up to date. The device's is left for the caller to free."""
         copies = {
-            index: np.array(leaf) if self.in_host_memory else place(leaf, _pinned(leaf))
+            index: np.array(leaf) if self.in_host_memory else to_devices(leaf, _pinned(leaf))
             for index, leaf in enumerate(self.leaves)
             if index not in self._parked and not leaf.is_deleted()
         }
@@ -45,7 +45,9 @@ class Residence:
     def restore(self) -> None:
         """Starts to put the weights back on the device, with blanks for those that were dropped."""
         self.programs.buffers["weights"] = [
-            place(self._parked[index], sharding) if index in self._parked else self._blank(index)
+            to_devices(self._parked[index], sharding)
+            if index in self._parked
+            else self._blank(index)
             for index, sharding in enumerate(self._shardings)
         ]
 

@@ -18,8 +18,8 @@ import numpy as np
 from PIL import Image
 
 from jaxserve.core.prompt import ImageSpan, Prompt
-from jaxserve.models.image_config import ImageConfig
 from jaxserve.text.codec import Codec
+from jaxserve.vision.config import ImageConfig
 from jaxserve.vision.images import data_url_bytes, read_image
 from jaxserve.vision.smolvlm import Tiling, qwen_tiling, smolvlm_tiling
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from jaxserve.models.image_config import MAX_ASPECT_RATIO, ImageConfig, Sizing
+from jaxserve.vision.config import MAX_ASPECT_RATIO, ImageConfig, Sizing
 
 _BORDER = "<fake_token_around_image>"
 
@@ -42,10 +42,10 @@ def qwen_tiling(
             f"it takes {tiles * length} tokens, and max_model_len leaves room for {room}; "
             "lower max_pixels in mm_processor_kwargs"
         )
-    if length > config.max_tile_tokens:
+    if length > config.max_image_tokens:
         raise ValueError(
             f"it takes {length} tokens, and the engine planned memory for "
-            f"{config.max_tile_tokens}; give the engine these mm_processor_kwargs when it starts"
+            f"{config.max_image_tokens}; give the engine these mm_processor_kwargs when it starts"
         )
 
     def render() -> np.ndarray:

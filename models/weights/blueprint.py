@@ -15,9 +15,9 @@ import numpy as np
 from jax.sharding import Mesh, Sharding
 from jax.typing import DTypeLike
 
-from jaxserve.models.config import ModelConfig
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.sharding import place, split
+from jaxserve.models.sharding import split, to_devices
+from jaxserve.models.spec import ModelConfig
 from jaxserve.models.weights.layout import Part, Shape, Weight
 
 # transformers 5 holds Qwen-VL's modules under other names than the published checkpoints have.
@@ -45,7 +45,7 @@ class Blueprint:
             for leaf, weight in enumerate(self.weights)
             for part in weight.parts
         }
-        self.embedding_name: str = model.embedding.get_value().parts[0].name
+        self.embedding_name: str = model.embedding.weight.get_value().parts[0].name
         self._structure = jax.tree.structure(model)
 
     def bind(self, leaves: Sequence[Any]) -> Decoder:
@@ -95,7 +95,7 @@ def load(blueprint: Blueprint, tensors: Iterable[tuple[str, np.ndarray]]) -> lis
         unfinished[leaf][part.index] = part.to_block(tensor)
         del missing[part.name]
         if not any(other.name in missing for other in weight.parts):
-            leaves[leaf] = place(unfinished.pop(leaf), blueprint.shapes[leaf].sharding)
+            leaves[leaf] = to_devices(unfinished.pop(leaf), blueprint.shapes[leaf].sharding)
 
     for name, tensor in tensors:
         if (found := blueprint.locate(name, tensor.shape)) is None:

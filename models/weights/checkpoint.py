@@ -11,7 +11,8 @@ from safetensors import SafetensorError, safe_open
 from tqdm.auto import tqdm
 
 from jaxserve.files import TOKENIZER_FILES, read_json
-from jaxserve.models.config import ModelConfig
+from jaxserve.models.families import read_config
+from jaxserve.models.spec import ModelConfig
 from jaxserve.models.weights import orbax_format
 
 _WEIGHTS = "model.safetensors"
@@ -58,7 +59,7 @@ class Checkpoint:
             raise ValueError(f"model={str(model)!r} has no config.json, so it is not a checkpoint")
 
         generation = read_json(folder / "generation_config.json")
-        config = ModelConfig.from_dict(read_json(folder / "config.json"), generation)
+        config = read_config(read_json(folder / "config.json"), generation)
         return cls(folder, config, _sampling_defaults(generation), hub_name)
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:

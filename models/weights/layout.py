@@ -40,6 +40,7 @@ class Part:
 class Weight:
     shape: Shape
     parts: tuple[Part, ...]
+    fused_axis: int  # the axis along which the parts lie end to end
     shard_axis: int | None  # the axis that devices may divide between them
 
 
@@ -65,4 +66,4 @@ def fused(
         parts.append(Part(name, stored_shape, (*before, length, *after), start, copies))
         offset += length
     assert offset == shape[axis], f"{list(tensors)} do not fill {shape}"
-    return nnx.Param(Weight(shape, tuple(parts), shard_axis))
+    return nnx.Param(Weight(shape, tuple(parts), axis, shard_axis))

@@ -8,51 +8,11 @@ from types import ModuleType
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 
 from jaxserve.ops.attention.sharing import order_rows
 from jaxserve.ops.attention.tiles import BLOCK, FIELDS, Tile, Tiling
 
-__all__ = ["Attention", "choose_kernel", "order_rows"]
-
-# Fastest first. Each is a module with `tiling` and `attend`.
-KERNELS = ("hopper", "ampere", "xla")
-
-
-def choose_kernel(
-    requested: str, device: jax.Device, dtype: DTypeLike, head_dim: int, group: int
-) -> str:
-    """The kernel to use: the one requested, or for "auto" the fastest that can run."""
-    if requested == "auto":
-        return next(k for k in KERNELS if not _obstacle(k, device, dtype, head_dim, group))
-    if requested not in KERNELS:
-        raise ValueError(
-            f"attention kernel {requested!r} is unknown: use 'auto' or one of {KERNELS}"
-        )
-    if obstacle := _obstacle(requested, device, dtype, head_dim, group):
-        raise ValueError(f"attention kernel {requested!r} needs {obstacle}: use 'auto'")
-    return requested
-
-
-def _obstacle(
-    kernel: str, device: jax.Device, dtype: DTypeLike, head_dim: int, group: int
-) -> str | None:
-    if kernel == "xla":
-        return None
-    # CPUs have no compute capability, and AMD's is a name such as "gfx942".
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    generation = int(major) if major.isdigit() else 0
-    if kernel == "hopper" and generation != 9:
-        return f"an NVIDIA GPU of compute capability 9, not {device.device_kind}"
-    if generation < 8:
-        return f"an NVIDIA GPU of compute capability 8 or more, not {device.device_kind}"
-    if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
-        return f"dtype bfloat16 or float16, not {jnp.dtype(dtype).name}"
-    if head_dim not in (64, 128):
-        return f"a head size of 64 or 128, not {head_dim}"
-    if group > 64:
-        return f"at most 64 query heads for each KV head, not {group}"
-    return None
+__all__ = ["Attention", "order_rows"]
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ def test_a_search_that_meets_nan_in_a_burst_fails_alone(borrow, folder):
     while not doomed.beams.length:
         engine.step()
     buffers, page = engine.runner.programs.buffers, doomed.sequences[0].lease.pages[0]
-    buffers["kv"] = [layer.at[page].set(np.nan) for layer in buffers["kv"]]
+    buffers["kv"] = [(pages.at[page].set(np.nan),) for (pages,) in buffers["kv"]]
     while engine.busy:
         engine.step()
     (failure,) = engine.beam_output(doomed).sequences

@@ -82,7 +82,7 @@ def test_a_step_that_fails_after_donating_is_raised_and_survived(tight_llm, monk
 
     def run_and_lose_the_pages(name, *arguments):
         if name == program:
-            programs.buffers["kv"][0].delete()
+            programs.buffers["kv"][0][0].delete()
             raise RuntimeError("the device failed")
         return run(name, *arguments)
 

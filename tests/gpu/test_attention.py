@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxserve.ops.attention import Attention, choose_kernel, kv
+from jaxserve.ops.attention import Attention, kv
+from jaxserve.ops.backend import choose_kernel
 from tests.ops.attention_cases import (
     dense_attention,
     fill,

@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxserve.models.context import Context
 from jaxserve.models.weights import blueprint as weights
 from jaxserve.models.weights.checkpoint import Checkpoint
 
 
-def causal(q, k, v, cache):
+def causal(qkv, cache):
+    q, k, v = qkv.split()
     scores = jnp.einsum("thgd,shd->hgts", q, k, precision="highest") * q.shape[-1] ** -0.5
     scores = jnp.where(jnp.tri(len(q), dtype=bool), scores, -jnp.inf)
     return jnp.einsum("hgts,shd->thgd", jax.nn.softmax(scores), v, precision="highest"), cache
@@ -20,15 +22,14 @@ def load(model, dtype="float32"):
     return blueprint, weights.load(blueprint, checkpoint.tensors())
 
 
-def forward(decoder, x, positions=None):
+def forward(decoder, tokens):
     config = decoder.config
-    if positions is None:
-        positions = np.tile(np.arange(len(x)), (config.position_axes, 1))
-    x, _ = decoder.trunk(x, positions, [None] * config.num_layers, causal)
-    return jax.nn.log_softmax(decoder.logits(decoder.finish(x)))
+    positions = np.tile(np.arange(len(tokens)), (config.position_axes, 1))
+    context = Context(rotation=decoder.rotation(positions), attend=jax.tree_util.Partial(causal))
+    x, _ = decoder.trunk(decoder.embed(tokens, context), [None] * config.num_layers, context)
+    return jax.nn.log_softmax(decoder.logits(decoder.finish(x, context), context))
 
 
 def logprobs(model, token_ids, dtype="float32"):
     blueprint, leaves = load(model, dtype)
-    run = jax.jit(lambda decoder, tokens: forward(decoder, decoder.embed(tokens)))
-    return np.asarray(run(blueprint.bind(leaves), np.array(token_ids)))
+    return np.asarray(jax.jit(forward)(blueprint.bind(leaves), np.array(token_ids)))

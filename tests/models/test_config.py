@@ -4,18 +4,18 @@ import sys
 import pytest
 import transformers
 
-from jaxserve.models.config import ModelConfig
+from jaxserve.models.families import read_config
 
 
 def resolve(family="llama", generation=None, **fields):
-    return ModelConfig.from_dict(dict(model_type=family, **fields), generation)
+    return read_config(dict(model_type=family, **fields), generation)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen2_vl", "qwen2_5_vl"])
 def test_missing_fields_take_the_defaults_of_transformers(family):
     spelled_out = transformers.AutoConfig.for_model(family).to_dict()
     spelled_out.get("text_config", spelled_out)["eos_token_id"] = None
-    assert len({resolve(family), ModelConfig.from_dict(spelled_out)}) == 1
+    assert len({resolve(family), read_config(spelled_out)}) == 1
 
 
 def test_every_named_end_token_counts():

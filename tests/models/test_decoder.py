@@ -2,7 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxserve.models.config import ModelConfig
+from jaxserve.models.context import Context
+from jaxserve.models.families import read_config
 from jaxserve.models.weights import blueprint as weights
 from tests.models import dense
 from tests.tiny import VOCAB_SIZE, edit_json, make_checkpoint, reference_logprobs
@@ -67,8 +68,7 @@ def test_gradients_reach_every_weight(tmp_path):
     blueprint, leaves = dense.load(make_checkpoint(tmp_path, "qwen3"))
 
     def loss(leaves):
-        decoder = blueprint.bind(leaves)
-        return dense.forward(decoder, decoder.embed(np.array(TOKENS)))[:, 9].sum()
+        return dense.forward(blueprint.bind(leaves), np.array(TOKENS))[:, 9].sum()
 
     for gradient in jax.jit(jax.grad(loss))(leaves):
         assert np.isfinite(gradient).all() and np.abs(gradient).max() > 0
@@ -76,18 +76,21 @@ def test_gradients_reach_every_weight(tmp_path):
 
 def test_attention_is_traced_once_and_each_layer_keeps_its_own_cache():
     shape = dict(hidden_size=8, intermediate_size=8, num_attention_heads=2, vocab_size=8)
-    config = ModelConfig.from_dict(dict(model_type="llama", num_hidden_layers=5, **shape))
+    config = read_config(dict(model_type="llama", num_hidden_layers=5, **shape))
     blueprint = weights.build(config, "float32")
     traces = []
 
-    def attend(step, q, k, v, cache):
+    def attend(step, qkv, cache):
+        q, _, _ = qkv.split()
         traces.append(q.shape)
         return q, cache + step
 
     @jax.jit
     def run(leaves, caches, step):
-        bound = jax.tree_util.Partial(attend, step)
-        return blueprint.bind(leaves).trunk(np.ones((3, 8)), np.zeros((1, 3)), caches, bound)[1]
+        decoder = blueprint.bind(leaves)
+        rotation = decoder.rotation(np.zeros((1, 3)))
+        context = Context(rotation=rotation, attend=jax.tree_util.Partial(attend, step))
+        return decoder.trunk(np.ones((3, 8)), caches, context)[1]
 
     assert run(weights.dummy(blueprint), list(np.arange(5)), 10) == [10, 11, 12, 13, 14]
     assert traces == [(3, 2, 1, 4)]

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxserve.ops.attention import Attention, choose_kernel, kv, order_rows
+from jaxserve.ops.attention import Attention, kv, order_rows
 from jaxserve.ops.attention.tiles import Tile, Tiling
+from jaxserve.ops.backend import choose_kernel
 from tests.ops.attention_cases import lay_out, prefix, random_forest, row, worst_error
 
 CASES = {

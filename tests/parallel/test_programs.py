@@ -8,6 +8,7 @@ import pytest
 
 from jaxserve.config import EngineConfig
 from jaxserve.models.weights.checkpoint import Checkpoint
+from jaxserve.ops.backend import Backend
 from jaxserve.runtime.runner import Runner
 from tests.engines import TIGHT
 from tests.tiny import VOCAB_SIZE, make_checkpoint
@@ -49,7 +50,7 @@ def test_a_layer_takes_two_all_reduces_and_only_logits_are_gathered(folder):
         assert collectives(programs, key) == []
     # The pages are written in place.
     memory = programs.compiled(("forward", 16)).memory_analysis()
-    assert memory.alias_size_in_bytes >= programs.shapes["kv"][0].size * 4 * LAYERS // 4
+    assert memory.alias_size_in_bytes >= programs.shapes["kv"][0][0].size * 4 * LAYERS // 4
 
 
 def test_a_mesh_of_one_sends_nothing(folder):
@@ -63,7 +64,7 @@ def test_the_sharded_step_lowers_for_cuda_with_the_kernel(folder):
     from jaxserve.runtime.runner import _programs
 
     geometry = dataclasses.replace(
-        runner(folder, 2).geometry, kernel="hopper", dtype=jnp.dtype("bfloat16")
+        runner(folder, 2).geometry, backend=Backend("hopper", 132), dtype=jnp.dtype("bfloat16")
     )
     programs = _programs(weights.build(geometry.model, geometry.dtype, geometry.mesh), geometry)
     text = programs.trace(("forward", 16)).lower(lowering_platforms=("cuda",)).as_text()

@@ -6,8 +6,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jaxserve import LLM, BeamSearchParams, SamplingParams
-from jaxserve.models.layers import Kernels
-from jaxserve.runtime.programs import model as model_programs
+from jaxserve.ops.backend import Backend
 from tests.engines import SMOL, TIGHT, assert_matches_transformers, id_prompt, preempting
 from tests.tiny import make_checkpoint
 from tests.vision import test_engine as vision
@@ -78,9 +77,15 @@ def test_fused_products_add_each_residual_once(tmp_path, monkeypatch):
         y = (jax.nn.silu(y[0]) * y[1])[None] if gated else y
         return y if addend is None else y + addend.ravel()
 
-    fused = {1: Kernels(matvec=matvec)}
-    monkeypatch.setattr(model_programs, "kernels", lambda _, rows: fused.get(rows, Kernels()))
-    folder = make_checkpoint(tmp_path, "qwen2")
+    linear = Backend.linear
+
+    def fuse_single_rows(_, x, *weights, **options):
+        return linear(Backend("hopper" if len(x) == 1 else "xla"), x, *weights, **options)
+
+    monkeypatch.setattr("jaxserve.ops.linear.matvec.matvec", matvec)
+    monkeypatch.setattr(Backend, "linear", fuse_single_rows)
+    # No other test has these sizes, so none shares the traces of its layers.
+    folder = make_checkpoint(tmp_path, "qwen2", hidden_size=128, intermediate_size=128)
     with LLM(folder, tensor_parallel_size=2, **dict(TIGHT, max_num_seqs=1)) as llm:
         assert_matches_transformers(folder, generate(llm, [id_prompt(14)])[0])
     assert uses == {(True, False, True), (True, True, False), (False, False, True)}
@@ -133,7 +138,7 @@ def test_the_plan_is_what_each_device_holds(alone, four):
     for device in range(4):
         weights, kv = (
             sum(array.addressable_shards[device].data.nbytes for array in arrays)
-            for arrays in (buffers["weights"], [*buffers["kv"], buffers["history"]])
+            for arrays in (buffers["weights"], jax.tree.leaves([buffers["kv"], buffers["history"]]))
         )
         assert (claims["weights"], claims[pages]) == (weights, kv)
     assert claims["weights"] < 0.3 * alone.memory_plan.claims["weights"]

@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxserve.models.config import ModelConfig
-from jaxserve.models.patches import blank_patches
+from jaxserve.models.families import read_config
+from jaxserve.models.towers.patches import blank_patches
 from jaxserve.models.weights import blueprint as weights
 from jaxserve.ops.attention import vision as vision_attention
 
@@ -41,9 +41,7 @@ def test_full_attention_in_blocks_ignores_padding(inputs, monkeypatch):
 def traced_tower(tokens, dtype):
     """Two blocks at Qwen2.5-VL-7B's width: one with windows and one without."""
     tower = dict(depth=2, hidden_size=1280, fullatt_block_indexes=[1])
-    config = ModelConfig.from_dict(
-        dict(model_type="qwen2_5_vl", num_hidden_layers=1, vision_config=tower)
-    )
+    config = read_config(dict(model_type="qwen2_5_vl", num_hidden_layers=1, vision_config=tower))
     blueprint = weights.build(config, dtype)
     run = jax.jit(lambda leaves, patches: blueprint.bind(leaves).vision(patches, 1.0, 0.0))
     return run.trace(blueprint.shapes, blank_patches(config.vision, tokens))

@@ -9,15 +9,15 @@ import pytest
 from PIL import Image
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-from jaxserve.models.config import ModelConfig
-from jaxserve.models.image_config import ImageConfig
+from jaxserve.models.families import read_config
 from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.text.codec import Codec
+from jaxserve.vision.config import ImageConfig
 from jaxserve.vision.prompts import VisionPrompts
 from jaxserve.vision.smolvlm import qwen_tiling
 from tests.vision.reference import IMAGE, SMOLVLM, VIDEO, noise, prompt_with, smolvlm_inputs
 
-TOWER = ModelConfig.from_dict(
+TOWER = read_config(
     dict(model_type="qwen2_5_vl", image_token_id=IMAGE, video_token_id=VIDEO)
 ).vision
 WIDE, TALL = noise(112, 56), noise(56, 140)  # 8 and 10 tokens

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from jaxserve.models.image_config import ImageConfig
-from jaxserve.models.patches import cut
+from jaxserve.models.towers.patches import patchify
+from jaxserve.vision.config import ImageConfig
 from tests.models import dense
 from tests.tiny import make_checkpoint, reference_model
 from tests.vision.reference import IMAGE, noise, qwen_inputs
@@ -35,7 +35,7 @@ def test_bfloat16_is_close_to_float32_transformers(tmp_path, family, size, bucke
     with jax.default_device(jax.devices(platform)[0]):
         blueprint, leaves = dense.load(folder, "bfloat16")
         config = ImageConfig.read(folder, blueprint.config.vision, None, {})
-        patches, order = cut(np.asarray(image)[None], config.tower, bucket)
+        patches, order = patchify(np.asarray(image)[None], config.tower, bucket)
         run = jax.jit(lambda tower, patches: tower(patches, config.gain, config.offset))
         ours = np.asarray(run(blueprint.bind(leaves).vision, patches), np.float32)[: len(order)]
     assert np.abs(ours - expected[order]).mean() < 0.02 * np.abs(expected).mean()

@@ -19,7 +19,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxserve.config import EngineConfig
-from jaxserve.models.sharding import AXIS
+from jaxserve.ops.collectives import AXIS
 from jaxserve.runtime.devices.mesh import local_devices
 
 log = logging.getLogger("jaxserve")

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxserve.errors import EngineError
-from jaxserve.models.sharding import AXIS
+from jaxserve.ops.collectives import AXIS
 
 # JAX's default is to take three quarters of the card and keep it. The memory plan sets our share.
 _ALLOCATOR = {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}

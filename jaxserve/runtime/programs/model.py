@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,11 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
+from jaxserve.models.context import Cache, Context, ImageFeatures
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.layers import XLA, Kernels
 from jaxserve.models.sharding import split
+from jaxserve.models.spec import BufferSpec
 from jaxserve.models.weights.blueprint import Blueprint
-from jaxserve.ops.attention import Attention, kv
+from jaxserve.ops.attention import kv
+from jaxserve.ops.attention.paged import PagedAttention
 from jaxserve.ops.sampling.logits import Logits
 from jaxserve.ops.sampling.logprobs import logprob_table, scan_rows
 from jaxserve.runtime.executor import Program
@@ -28,11 +30,14 @@ Weights = list[Array]
 def buffer_shapes(geometry: Geometry, blueprint: Blueprint) -> dict[str, Any]:
     """Devices divide the weights and the KV heads. Each has the whole of the other buffers."""
     model, mesh = geometry.model, geometry.mesh
-    pages, heads, *rest = geometry.kv_shape
-    layer = (pages, heads * mesh.size, *rest)
+
+    def cache_shape(buffer: BufferSpec) -> ShapeDtypeStruct:
+        shape = buffer.shape(geometry.pages, mesh.size)
+        return ShapeDtypeStruct(shape, buffer.dtype, sharding=split(mesh, buffer.shard_axis))
+
     return {
         "weights": blueprint.shapes,
-        "kv": [ShapeDtypeStruct(layer, geometry.dtype, sharding=split(mesh, 1))] * model.num_layers,
+        "kv": [tuple(map(cache_shape, cache.buffers)) for cache in geometry.caches],
         # Token ids are paged like keys, so the history behind the penalties follows every fork.
         "history": ShapeDtypeStruct((geometry.pages, geometry.page_size), jnp.int32),
         "hidden": ShapeDtypeStruct((geometry.max_tokens, model.hidden_size), geometry.dtype),
@@ -68,7 +73,7 @@ def forward(
     size: int,
     weights: Weights,
     drawn: Array,
-    caches: list[Array],
+    caches: list[Cache],
     history: Array,
     hidden: Array,
     packed: Array,
@@ -77,56 +82,20 @@ def forward(
     model, batch = blueprint.bind(weights), tokens_layout(geometry, size).read(packed)
     tokens = resolve(batch.tokens, drawn)
     history = record(history, batch.slots, tokens)
-    x = model.embed(tokens)
-    if geometry.model.vision:
-        x = jnp.where(batch.is_image[:, None] > 0, hidden[:size], x)
-    x, caches = run_trunk(geometry, model, x, batch, caches)
+    images = ImageFeatures(hidden[:size], batch.is_image > 0) if geometry.model.vision else None
+    context = paged_context(geometry, model, batch, images)
+    x, caches = model.trunk(model.embed(tokens, context), caches, context)
     # Not `.at[:size]`, which crashes jaxlib 0.11's partitioner when that is all of `hidden`.
     return caches, history, jax.lax.dynamic_update_slice(hidden, x, (0, 0)), None
 
 
-def run_trunk(
-    geometry: Geometry, model: Decoder, x: Array, batch: SimpleNamespace, caches: list[Array]
-) -> tuple[Array, list[Array]]:
-    """The model's layers over paged attention, with the fastest kernels that the device has."""
-    attend = jax.tree_util.Partial(
-        partial(_attend, geometry.attention(len(x))), batch.slots, batch.table, batch.work
-    )
-    return model.trunk(x, batch.positions, caches, attend, kernels(geometry, len(x)))
-
-
-def kernels(geometry: Geometry, rows: int) -> Kernels:
-    model = geometry.model
-    inner = model.intermediate_size // geometry.mesh.size
-    if geometry.kernel != "hopper" or model.hidden_size % 64 or inner % 64 or inner < 256:
-        return XLA
-    return _hopper_kernels(rows == 1, geometry.device.core_count)
-
-
-@cache  # The same object each time, so that a layer is traced once.
-def _hopper_kernels(one_row: bool, multiprocessors: int) -> Kernels:
-    from jaxserve.ops.linear import (
-        gated,  # they import Pallas, which is slow
-        matvec,  # they import Pallas, which is slow
-    )
-
-    if one_row:
-        return Kernels(matvec=matvec.matvec)
-    return Kernels(gated=partial(gated.gated_product, multiprocessors=multiprocessors))
-
-
-def _attend(
-    attention: Attention,
-    slots: Array,
-    table: Array,
-    work: Array,
-    q: Array,
-    k: Array,
-    v: Array,
-    pages: Array,
-) -> tuple[Array, Array]:
-    pages = kv.write(pages, k, v, slots)
-    return attention(q, pages, table, work), pages
+def paged_context(
+    geometry: Geometry, model: Decoder, batch: SimpleNamespace, images: ImageFeatures | None = None
+) -> Context:
+    """Attention over the pages, and the fastest kernels that the device has."""
+    kernel = geometry.attention(len(batch.slots))
+    attend = PagedAttention(kernel, batch.slots, batch.table, batch.work)
+    return Context(geometry.backend, model.rotation(batch.positions), attend, images)
 
 
 def record(history: Array, slots: Array, tokens: Array) -> Array:
@@ -141,11 +110,11 @@ def resolve(tokens: Array, drawn: Array) -> Array:
     return jnp.where(tokens < 0, jnp.maximum(unseen, 0), tokens)
 
 
-def copy(caches: list[Array], history: Array, pairs: Array) -> tuple[list[Array], Array, None]:
+def copy(caches: list[Cache], history: Array, pairs: Array) -> tuple[list[Cache], Array, None]:
     """Copy-on-write, for `pairs` [2, copies] of source and target pages."""
     sources, targets = pairs
     history = history.at[targets].set(history[sources], mode="drop")
-    return [_copy_layer(pages, sources, targets) for pages in caches], history, None
+    return jax.tree.map(lambda pages: _copy_layer(pages, sources, targets), caches), history, None
 
 
 _copy_layer = jax.jit(kv.copy)  # traced once for all layers
@@ -156,7 +125,8 @@ def head(
 ) -> tuple[tuple[Logits, Array]]:
     """The logits of the rows that draw a token, and their reach before any filter."""
     model, draws = blueprint.bind(weights), draws_layout(size).read(packed)
-    logits = model.logits(model.finish(jnp.take(hidden, draws.hidden_row, axis=0, mode="clip")))
+    x = model.finish(jnp.take(hidden, draws.hidden_row, axis=0, mode="clip"), Context())
+    logits = model.logits(x, Context())
     return ((Logits.of(logits), jnp.full(size, jnp.inf, jnp.float32)),)
 
 
@@ -167,7 +137,7 @@ def score(
     model, (rows, tokens) = blueprint.bind(weights), pairs
 
     def table(x: Array, tokens: Array) -> Array:
-        return logprob_table(Logits.of(model.logits(x)), tokens, top)
+        return logprob_table(Logits.of(model.logits(x, Context())), tokens, top)
 
-    x = model.finish(jnp.take(hidden, rows, axis=0, mode="clip"))
+    x = model.finish(jnp.take(hidden, rows, axis=0, mode="clip"), Context())
     return (scan_rows(table, x, tokens, chunk),)

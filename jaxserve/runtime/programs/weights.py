@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
-from jaxserve.models.sharding import shard_start
 from jaxserve.models.weights.blueprint import Blueprint
 from jaxserve.models.weights.layout import Part
+from jaxserve.ops.collectives import shard_start
 from jaxserve.runtime.executor import Key, Program
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxserve.models.vision_config import VisionConfig
+from jaxserve.models.towers.config import VisionConfig
 
 
 class Patches(NamedTuple):
@@ -28,7 +28,7 @@ def blank_patches(config: VisionConfig, tokens: int) -> Patches:
     )
 
 
-def cut(
+def patchify(
     tile: np.ndarray,  # [frames, height, width, 3] uint8; a still image has one frame
     config: VisionConfig,
     tokens: int,  # to pad to

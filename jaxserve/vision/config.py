@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxserve.files import read_json
-from jaxserve.models.vision_config import VisionConfig
+from jaxserve.models.towers.config import VisionConfig
 
 MAX_ASPECT_RATIO = 200  # Qwen's own limit
 MAX_LONGEST_EDGE = 4096  # SmolVLM's
@@ -69,7 +69,7 @@ class ImageConfig:
     resample: int
     gain: np.ndarray  # [3] float32; the tower takes `pixel * gain + offset`
     offset: np.ndarray
-    max_tile_tokens: int  # the most that the tower is ever given at once
+    max_image_tokens: int  # the most that the tower is ever given at once
 
     @classmethod
     def read(
@@ -101,7 +101,7 @@ class ImageConfig:
             resample=stated["resample"],
             gain=(scale / std).astype(np.float32),
             offset=(-np.asarray(mean) / std).astype(np.float32),
-            max_tile_tokens=max(largest, default=0),
+            max_image_tokens=max(largest, default=0),
         )
 
 

@@ -1,0 +1,40 @@
+"""All that a layer needs besides its weights, its input and its cache."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+from jaxserve.ops.attention.qkv import QKV
+from jaxserve.ops.backend import XLA, Backend
+from jaxserve.ops.rope import Rotation
+
+Cache = Any  # one layer's: an array for each buffer of its `CacheSpec`, or None in training
+
+
+class Attend(Protocol):
+    """Decides which token sees which. It must be a pytree, as `ops.attention.paged` has one."""
+
+    def __call__(self, qkv: QKV, cache: Cache, /) -> tuple[jax.Array, Cache]:
+        """[tokens, kv_heads, group, head_dim], and the new cache. Scale by head_dim ** -0.5."""
+
+
+class ImageFeatures(NamedTuple):
+    """What the vision tower gave, to be used instead of the embeddings of placeholder tokens."""
+
+    rows: jax.Array  # [tokens, hidden]
+    is_image: jax.Array  # [tokens] bool
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Context:
+    """Passed down through the model. The engine and the trainer differ only in this.
+
+    Only mixers need `rotation` and `attend`, so `Context(backend)` will do for the other parts.
+    """
+
+    backend: Backend = XLA
+    rotation: Rotation | None = None  # from `Decoder.rotation`
+    attend: Attend | None = None
+    images: ImageFeatures | None = None

@@ -1,0 +1,61 @@
+"""From a checkpoint's config.json to its `ModelConfig`, with one file for each family.
+
+The JSON is read here rather than by transformers, whose model classes take seconds to import.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxserve.models.families import llama, mistral, qwen, qwen_vl, smolvlm
+from jaxserve.models.families.common import Json
+from jaxserve.models.spec import ModelConfig
+
+
+class Family(NamedTuple):
+    model_type: str
+    read: Callable[[Json], ModelConfig]
+
+
+FAMILIES = {
+    "LlamaForCausalLM": Family("llama", llama.read),
+    "MistralForCausalLM": Family("mistral", mistral.read),
+    "Qwen2ForCausalLM": Family("qwen2", qwen.read_qwen2),
+    "Qwen3ForCausalLM": Family("qwen3", qwen.read_qwen3),
+    "Qwen2VLForConditionalGeneration": Family("qwen2_vl", qwen_vl.read_qwen2_vl),
+    "Qwen2_5_VLForConditionalGeneration": Family("qwen2_5_vl", qwen_vl.read_qwen2_5_vl),
+    "Idefics3ForConditionalGeneration": Family("idefics3", smolvlm.read),
+}
+
+
+def read_config(config: Json, generation: Json | None = None) -> ModelConfig:
+    """Resolves the contents of config.json and generation_config.json."""
+    architecture = _architecture(config)
+    model = FAMILIES[architecture].read({**config, "architectures": [architecture]})
+    eos_token_ids = _eos_token_ids(generation or {}, config, config.get("text_config") or {})
+    return dataclasses.replace(model, eos_token_ids=eos_token_ids)
+
+
+def _architecture(config: Json) -> str:
+    model_type = config.get("model_type")
+    named = config.get("architectures")
+    if not named:
+        named = [name for name, family in FAMILIES.items() if family.model_type == model_type]
+    for name in named:
+        if name in FAMILIES:
+            return name
+    raise ValueError(
+        f"architectures={named} (model_type={model_type!r}) is not supported; "
+        f"use one of {', '.join(FAMILIES)}"
+    )
+
+
+def _eos_token_ids(*sources: Json) -> tuple[int, ...]:
+    ids: list[int] = []
+    for source in sources:
+        named = source.get("eos_token_id")
+        if isinstance(named, int):
+            ids.append(named)
+        elif named:
+            ids.extend(named)
+    return tuple(dict.fromkeys(ids))

@@ -1,0 +1,78 @@
+"""The model's only product with a weight: in the layers, the output head and the vision towers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxserve.models.context import Context
+from jaxserve.models.norms import RMSNorm
+from jaxserve.models.weights import layout
+
+
+class Linear(nnx.Module):
+    def __init__(
+        self,
+        weight: nnx.Param[Any],  # [..., inputs]
+        bias: nnx.Param[Any] | None = None,  # [...]
+        splits_inputs: bool = False,  # each device has a slice of the inputs
+    ) -> None:
+        self.weight = weight
+        self.bias = bias
+        self.splits_inputs = splits_inputs
+
+    @classmethod
+    def stored(
+        cls, name: str, inputs: int, outputs: int, bias: bool, shard_axis: int | None = None
+    ) -> Linear:
+        """One of the checkpoint's modules, as it is."""
+        bias_axis = 0 if shard_axis == 0 else None
+        return cls(
+            layout.stored(f"{name}.weight", (outputs, inputs), shard_axis),
+            layout.stored(f"{name}.bias", (outputs,), bias_axis) if bias else None,
+            splits_inputs=shard_axis == 1,
+        )
+
+    @classmethod
+    def fused(
+        cls,
+        modules: Mapping[str, int],  # each one's name and count of outputs
+        inputs: int,
+        outputs: layout.Shape,
+        bias: bool,
+        axis: int,
+        shard_axis: int | None = None,
+        repeats: Sequence[int] | None = None,
+    ) -> Linear:
+        """Several modules with the same input, laid along `axis` of `outputs` by `layout.fused`."""
+        weights = {f"{name}.weight": (count, inputs) for name, count in modules.items()}
+        biases = {f"{name}.bias": (count,) for name, count in modules.items()}
+        return cls(
+            layout.fused(weights, (*outputs, inputs), axis, shard_axis, repeats),
+            layout.fused(biases, outputs, axis, shard_axis, repeats) if bias else None,
+        )
+
+    def __call__(
+        self,
+        x: jax.Array,  # [rows, inputs]
+        context: Context,
+        *,
+        norm: RMSNorm | None = None,  # of x
+        gated: bool = False,  # the weight is [2, outputs, inputs], and the result silu(gate) * up
+        residual: jax.Array | None = None,  # [rows, outputs], added last
+        dtype: DTypeLike | None = None,  # of the result, if not that of x
+    ) -> jax.Array:  # [rows, outputs]
+        return context.backend.linear(
+            x,
+            self.weight.get_value(),
+            None if self.bias is None else self.bias.get_value(),
+            norm=None if norm is None else norm.operands,
+            gated=gated,
+            residual=residual,
+            all_reduce=self.splits_inputs,
+            dtype=dtype,
+        )

@@ -1,0 +1,35 @@
+"""Norms with their weights."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxserve.models.weights.layout import stored
+from jaxserve.ops.norm import Norm, rms_norm
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, name: str, width: int, eps: float) -> None:
+        self.scale = stored(f"{name}.weight", (width,))
+        self.eps = eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return rms_norm(x, self.operands)
+
+    @property
+    def operands(self) -> Norm:
+        """For a kernel that applies the norm itself."""
+        return Norm(self.scale.get_value(), self.eps)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, name: str, width: int, eps: float) -> None:
+        self.scale = stored(f"{name}.weight", (width,))
+        self.bias = stored(f"{name}.bias", (width,))
+        self.eps = eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        wide -= wide.mean(axis=-1, keepdims=True)
+        wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+        return (wide * self.scale.get_value() + self.bias.get_value()).astype(x.dtype)

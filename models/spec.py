@@ -1,0 +1,196 @@
+"""A model's maths in one form for every family: a tuple of layers, and what each one caches."""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxserve.models.rope import RopeConfig
+from jaxserve.models.towers.config import VisionConfig
+from jaxserve.ops.attention import kv
+
+
+@dataclass(frozen=True)
+class BufferSpec:
+    """One array of a layer's cache. Its first axis counts pages."""
+
+    page_shape: tuple[int, ...]  # the other axes, on one device
+    dtype: np.dtype
+    shard_axis: int  # the axis of the whole array that devices divide between them
+
+    @property
+    def page_bytes(self) -> int:
+        return math.prod(self.page_shape) * self.dtype.itemsize
+
+    def shape(self, pages: int, shards: int) -> tuple[int, ...]:
+        """The whole array, over all devices."""
+        shape = [pages, *self.page_shape]
+        shape[self.shard_axis] *= shards
+        return tuple(shape)
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """What a layer keeps between steps. Its cache is a tuple with an array for each buffer."""
+
+    buffers: tuple[BufferSpec, ...]
+    # Whether a sequence can go on from any position that it has passed. Forks, prefix cache hits
+    # and discarded tokens all rely on this.
+    resumes_anywhere: bool
+
+    @property
+    def page_bytes(self) -> int:
+        """On each device."""
+        return sum(buffer.page_bytes for buffer in self.buffers)
+
+    @property
+    def max_pages(self) -> int:
+        """The most pages for which every buffer's rows, and one past them, have int32 indices."""
+        rows = max(math.prod(buffer.page_shape[:-1]) for buffer in self.buffers)
+        return (2**31 - 1) // rows - 1
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    """An RMS norm."""
+
+    eps: float
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    qkv_bias: bool
+    output_bias: bool
+    qk_norm: NormSpec | None
+
+    def stored_kv_heads(self, shards: int) -> int:
+        """KV heads on all devices together. They are repeated until each device has whole ones."""
+        return math.lcm(self.num_kv_heads, shards)
+
+    def cache(self, page_size: int, dtype: DTypeLike, shards: int) -> CacheSpec:
+        kv_heads = self.stored_kv_heads(shards) // shards
+        page_shape = kv.pages_shape(1, kv_heads, page_size, self.head_dim)[1:]
+        pages = BufferSpec(page_shape, jnp.dtype(dtype), shard_axis=1)
+        return CacheSpec((pages,), resumes_anywhere=True)
+
+
+@dataclass(frozen=True)
+class MLPSpec:
+    """An MLP gated by SiLU."""
+
+    intermediate_size: int
+    bias: bool
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """`x += mixer(mixer_norm(x))`, and then `x += mlp(mlp_norm(x))`."""
+
+    mixer_norm: NormSpec
+    mixer: AttentionSpec  # the part that lets a token see the tokens before it
+    mlp_norm: NormSpec
+    mlp: MLPSpec
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """`families.read_config` makes one from a checkpoint's config.json."""
+
+    architecture: str
+    vocab_size: int  # rows of the output layer, which may be more than the tokenizer has
+    hidden_size: int
+    layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec
+    rope: RopeConfig
+    sliding_window: int | None
+    tied_embeddings: bool
+    eos_token_ids: tuple[int, ...] = ()
+    vision: VisionConfig | None = None
+    decoder_prefix: str = "model"  # of the names of the decoder's tensors
+
+    def caches(self, page_size: int, dtype: DTypeLike, shards: int) -> tuple[CacheSpec, ...]:
+        """One for each layer."""
+        return tuple(layer.mixer.cache(page_size, dtype, shards) for layer in self.layers)
+
+    @property
+    def position_axes(self) -> int:
+        """Positions that a token has: one, or time, row and column under M-RoPE."""
+        return len(self.rope.sections)
+
+    @property
+    def max_positions(self) -> int:
+        return self.rope.max_positions
+
+    @property
+    def max_length(self) -> int:
+        """The largest `max_model_len` that `check_length` accepts."""
+        return min(self.max_positions, self.sliding_window or self.max_positions)
+
+    def check_length(self, max_model_len: int) -> None:
+        if self.sliding_window is not None and max_model_len > self.sliding_window:
+            raise ValueError(
+                f"max_model_len={max_model_len} is longer than the model's sliding_window of "
+                f"{self.sliding_window}, and sliding attention is not supported; "
+                f"set max_model_len to {self.max_length} or less"
+            )
+        if max_model_len > self.max_positions:
+            raise ValueError(
+                f"max_model_len={max_model_len} is more than the model's {self.max_positions} "
+                f"positions; set max_model_len to {self.max_length} or less"
+            )
+
+    # What all layers have in common.
+
+    @property
+    def attention(self) -> AttentionSpec:
+        return self.layers[0].mixer
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def num_heads(self) -> int:
+        return self.attention.num_heads
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.attention.num_kv_heads
+
+    @property
+    def group_size(self) -> int:
+        """Query heads for each KV head."""
+        return self.num_heads // self.num_kv_heads
+
+    @property
+    def head_dim(self) -> int:
+        return self.attention.head_dim
+
+    @property
+    def qkv_bias(self) -> bool:
+        return self.attention.qkv_bias
+
+    @property
+    def output_bias(self) -> bool:
+        return self.attention.output_bias
+
+    @property
+    def qk_norm(self) -> bool:
+        return self.attention.qk_norm is not None
+
+    @property
+    def intermediate_size(self) -> int:
+        return self.layers[0].mlp.intermediate_size
+
+    @property
+    def mlp_bias(self) -> bool:
+        return self.layers[0].mlp.bias
+
+    @property
+    def norm_eps(self) -> float:
+        return self.final_norm.eps

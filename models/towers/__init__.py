@@ -1,0 +1,1 @@
+"""Vision towers: patches in, token embeddings out. One file for each family."""

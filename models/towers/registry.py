@@ -1,0 +1,17 @@
+"""Which tower each family has."""
+
+from jaxserve.models.towers.config import VisionConfig
+from jaxserve.models.towers.qwen import QwenTower
+from jaxserve.models.towers.siglip import SiglipTower
+
+Tower = QwenTower | SiglipTower
+
+_TOWERS: dict[str, type[Tower]] = {
+    "qwen2_vl": QwenTower,
+    "qwen2_5_vl": QwenTower,
+    "idefics3": SiglipTower,
+}
+
+
+def build_tower(config: VisionConfig, text_width: int) -> Tower:
+    return _TOWERS[config.family](config, text_width)

@@ -1,0 +1,131 @@
+"""Chooses every kernel. The model says what to compute, and never how."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxserve.ops.collectives import shard_start, sum_shards
+from jaxserve.ops.linear import xla
+from jaxserve.ops.norm import Norm, rms_norm
+
+# Fastest first. Each is a module of `ops.attention`.
+KERNELS = ("hopper", "ampere", "xla")
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Backend:
+    """The kernels of one kind of device. XLA computes whatever they do not cover.
+
+    Kernels are imported when first used, because importing Pallas is slow.
+    """
+
+    kernel: str = "xla"  # one of KERNELS; "hopper" also has fused products
+    multiprocessors: int = 0
+
+    @classmethod
+    def choose(
+        cls, requested: str, device: jax.Device, dtype: DTypeLike, head_dim: int, group: int
+    ) -> Backend:
+        kernel = choose_kernel(requested, device, dtype, head_dim, group)
+        return cls(kernel, device.core_count if kernel == "hopper" else 0)
+
+    def linear(
+        self,
+        x: jax.Array,  # [rows, inputs]
+        weight: jax.Array,  # [..., inputs]; if `gated`, [2, outputs, inputs]
+        bias: jax.Array | None = None,  # [...]
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        residual: jax.Array | None = None,  # [rows, outputs]
+        all_reduce: bool = False,  # each device has a slice of the inputs
+        dtype: DTypeLike | None = None,  # of the result, if not that of x
+    ) -> jax.Array:  # [rows, outputs]
+        """`residual + gate(norm(x) @ weight.T + bias)`, without the parts that are not given."""
+        rows, inputs = x.shape
+        outputs = math.prod(weight.shape[1 if gated else 0 : -1])
+        can_fuse = self.kernel == "hopper" and dtype is None and inputs % 64 == 0
+        # matvec has one addend, which it adds after the gate and before the all-reduce.
+        addend_fits = bias is None or not (gated or all_reduce or residual is not None)
+        if can_fuse and rows == 1 and outputs % 4 == 0 and addend_fits:
+            return _matvec(x, weight, bias, norm, gated, residual, all_reduce)
+
+        if norm is not None:
+            x = rms_norm(x, norm)
+        if can_fuse and gated and bias is None and outputs % 64 == 0 and outputs >= 256:
+            from jaxserve.ops.linear.gated import gated_product
+
+            y = gated_product(x, weight, self.multiprocessors)
+        else:
+            y = xla.product(x, weight, dtype)
+            if all_reduce:
+                y = sum_shards(y)
+            if bias is not None:
+                y += bias.reshape(-1)
+            if gated:
+                y = xla.gate(y)
+        return y if residual is None else residual + y
+
+
+XLA = Backend()
+
+
+def _matvec(
+    x: jax.Array,
+    weight: jax.Array,
+    bias: jax.Array | None,
+    norm: Norm | None,
+    gated: bool,
+    residual: jax.Array | None,
+    all_reduce: bool,
+) -> jax.Array:
+    from jaxserve.ops.linear.matvec import matvec
+
+    addend = bias if residual is None else residual
+    if all_reduce and addend is not None:
+        # Only the first device adds it, so that the sum has it once.
+        addend = jnp.where(shard_start(1) == 0, addend, 0)
+    y = matvec(x, weight, norm=norm, gated=gated, addend=addend)
+    return sum_shards(y) if all_reduce else y
+
+
+def choose_kernel(
+    requested: str, device: jax.Device, dtype: DTypeLike, head_dim: int, group: int
+) -> str:
+    """The kernel to use: the one requested, or for "auto" the fastest that can run."""
+    if requested == "auto":
+        return next(k for k in KERNELS if not _obstacle(k, device, dtype, head_dim, group))
+    if requested not in KERNELS:
+        raise ValueError(
+            f"attention kernel {requested!r} is unknown: use 'auto' or one of {KERNELS}"
+        )
+    if obstacle := _obstacle(requested, device, dtype, head_dim, group):
+        raise ValueError(f"attention kernel {requested!r} needs {obstacle}: use 'auto'")
+    return requested
+
+
+def _obstacle(
+    kernel: str, device: jax.Device, dtype: DTypeLike, head_dim: int, group: int
+) -> str | None:
+    if kernel == "xla":
+        return None
+    # CPUs have no compute capability, and AMD's is a name such as "gfx942".
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    generation = int(major) if major.isdigit() else 0
+    if kernel == "hopper" and generation != 9:
+        return f"an NVIDIA GPU of compute capability 9, not {device.device_kind}"
+    if generation < 8:
+        return f"an NVIDIA GPU of compute capability 8 or more, not {device.device_kind}"
+    if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
+        return f"dtype bfloat16 or float16, not {jnp.dtype(dtype).name}"
+    if head_dim not in (64, 128):
+        return f"a head size of 64 or 128, not {head_dim}"
+    if group > 64:
+        return f"at most 64 query heads for each KV head, not {group}"
+    return None
