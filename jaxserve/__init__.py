@@ -18,11 +18,17 @@ from jaxserve.outputs import (
     RequestOutput,
     Stats,
 )
-from jaxserve.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
+from jaxserve.sampling_params import (
+    BeamSearchParams,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 
 if TYPE_CHECKING:
     from jaxserve.async_llm import AsyncLLM
     from jaxserve.llm import LLM
+    from jaxserve.llm_engine import LLMEngine
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,9 +42,11 @@ __all__ = [
     "EngineAsleepError",
     "EngineDeadError",
     "EngineError",
+    "LLMEngine",
     "Logprob",
     "Logprobs",
     "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
     "Stats",
     "StructuredOutputsParams",
@@ -46,7 +54,11 @@ __all__ = [
     "TokensPrompt",
 ]
 
-_ON_DEMAND = {"LLM": "jaxserve.llm", "AsyncLLM": "jaxserve.async_llm"}
+_ON_DEMAND = {
+    "LLM": "jaxserve.llm",
+    "AsyncLLM": "jaxserve.async_llm",
+    "LLMEngine": "jaxserve.llm_engine",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,11 +12,11 @@ from typing import Any, Self, TypeVar
 
 from jaxserve.config import EngineConfig
 from jaxserve.engine.engine import Engine
-from jaxserve.engine.lifecycle import Adapter, Weights
-from jaxserve.engine.thread import EngineThread, Mode, Submission
+from jaxserve.engine.thread import EngineThread, Submission
+from jaxserve.engine.updates import Adapter, Weights
 from jaxserve.errors import EngineDeadError
 from jaxserve.outputs import BeamSearchOutput, RequestOutput, Stats
-from jaxserve.sampling_params import BeamSearchParams, SamplingParams
+from jaxserve.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 
 T = TypeVar("T")
 
@@ -46,16 +46,19 @@ class AsyncLLM:
         *,
         delta: bool = False,
     ) -> AsyncIterator[RequestOutput]:
-        """Yields the output so far or, with `delta`, only what is new, until `finished`.
+        """Yields outputs of the params' `output_kind`, until one is `finished`.
 
         `request_id` is a label for `abort` and for the outputs. It need not be unique.
+        `delta=True` is short for `output_kind=RequestOutputKind.DELTA`.
         """
         params = self._engine.default_params() if sampling_params is None else sampling_params
         if not isinstance(params, SamplingParams):
             raise ValueError(f"sampling_params must be a SamplingParams; got {params!r}")
-        mode: Mode = "delta" if delta else "cumulative"
+        if delta and params.output_kind == RequestOutputKind.FINAL_ONLY:
+            raise ValueError("delta=True contradicts output_kind=FINAL_ONLY; give one of them")
+        kind = RequestOutputKind.DELTA if delta else None
         with contextlib.ExitStack() as exits:
-            async for _, output in await self._submit([prompt], params, mode, exits, request_id):
+            async for _, output in await self._submit([prompt], params, kind, exits, request_id):
                 yield output
 
     async def beam_search(
@@ -64,7 +67,7 @@ class AsyncLLM:
         if not isinstance(params, BeamSearchParams):
             raise ValueError(f"params must be a BeamSearchParams; got {params!r}")
         with contextlib.ExitStack() as exits:
-            _, output = await anext(await self._submit([prompt], params, "final", exits))
+            _, output = await anext(await self._submit([prompt], params, None, exits))
             return output
 
     async def chat_prompt(
@@ -84,20 +87,20 @@ class AsyncLLM:
 
     async def sleep(self, level: int = 1) -> None:
         """As `LLM.sleep`. Requests under way end with finish_reason "abort"."""
-        await self._call(lambda engine: engine.lifecycle.sleep(level))
+        await self._call(lambda engine: engine.sleep(level))
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        await self._call(lambda engine: engine.lifecycle.wake_up(tags))
+        await self._call(lambda engine: engine.wake_up(tags))
 
     async def is_sleeping(self) -> bool:
-        return await self._call(lambda engine: bool(engine.lifecycle.asleep))
+        return await self._call(lambda engine: bool(engine.readiness.asleep))
 
     async def load_weights(self, weights: Weights) -> int:
         """As `LLM.load_weights`, between two steps. Requests under way go on with the new ones."""
-        return await self._call(lambda engine: engine.lifecycle.load_weights(weights))
+        return await self._call(lambda engine: engine.load_weights(weights))
 
     async def merge_lora(self, adapter: Adapter, config: Any = None) -> int:
-        return await self._call(lambda engine: engine.lifecycle.merge_lora(adapter, config))
+        return await self._call(lambda engine: engine.merge_lora(adapter, config))
 
     async def pause_generation(self, mode: str = "abort") -> None:
         """Stops stepping. Requests under way are aborted or, with "keep", wait as new ones do."""
@@ -144,15 +147,16 @@ class AsyncLLM:
         self,
         prompts: list[Any],
         params: SamplingParams | BeamSearchParams,
-        mode: Mode,
+        kind: RequestOutputKind | None,
         exits: contextlib.ExitStack,
         label: str | None = None,
     ) -> Submission:
         """Returns once the engine has taken the prompts, which it drops when `exits` closes."""
         arrival = time.monotonic()
         await self.check_health()
-        requests = await asyncio.to_thread(self._engine.prepare, prompts, [params] * len(prompts))
-        submission = exits.enter_context(self._owning(Submission(requests, mode, label)))
+        each = [params] * len(prompts)
+        requests = await asyncio.to_thread(self._engine.prepare, prompts, each, kind)
+        submission = exits.enter_context(self._owning(Submission(requests, label)))
         await self._call(lambda _: self._thread.add(submission, arrival))
         return submission
 

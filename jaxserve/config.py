@@ -84,7 +84,7 @@ class EngineConfig:
     attention_kernel: str = _option("auto", "auto chooses by the card's compute capability")
     shared_prefix_attention: bool = _option(True, "read pages held by several sequences once")
     decode_steps: int | None = _option(
-        None, "tokens that plain decoding draws in one step: 8 on a GPU and 1 on a CPU unless given"
+        None, "most tokens that a sequence draws in a step; a step draws one, so any value holds"
     )
     async_scheduling: bool = _option(True, "plan the next step while the device runs this one")
 

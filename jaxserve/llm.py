@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from tqdm.auto import tqdm
@@ -13,9 +14,11 @@ from jaxserve.config import EngineConfig
 from jaxserve.core.request import Request
 from jaxserve.engine.engine import Engine
 from jaxserve.engine.group import GroupEngine
-from jaxserve.engine.lifecycle import Adapter, Weights
 from jaxserve.engine.scoring import Tokens, continuation_prompts, continuation_score
+from jaxserve.engine.stepping import SteppedRequests
+from jaxserve.engine.updates import Adapter, Weights
 from jaxserve.inputs import PromptType
+from jaxserve.llm_engine import LLMEngine
 from jaxserve.models.spec import ModelConfig
 from jaxserve.outputs import BeamSearchOutput, ContinuationScore, RequestOutput, Stats
 from jaxserve.runtime.devices.mesh import EngineLock
@@ -35,6 +38,8 @@ class LLM:
         config = EngineConfig.from_options(model, **options)
         self._engine = GroupEngine(config) if config.spans_processes else Engine(config)
         self._lock = EngineLock()
+        self._stepped = SteppedRequests()
+        self.llm_engine = LLMEngine(self._engine, self._lock, self._stepped)
 
     def generate(
         self,
@@ -103,16 +108,24 @@ class LLM:
         return [continuation_score(*pair) for pair in zip(outputs, starts, strict=True)]
 
     def _run(self, requests: list[Request], use_tqdm: bool) -> list[Any]:
-        engine, outputs = self._engine, {}
-        with self._lock, tqdm(total=len(requests), unit="prompt", disable=not use_tqdm) as progress:
+        """Steps until these requests have ended. Those of `llm_engine` advance beside them."""
+        engine = self._engine
+        pending = set(requests)
+        outputs = {}
+        with (
+            self._changing_requests(),
+            tqdm(total=len(requests), unit="prompt", disable=not use_tqdm) as progress,
+        ):
             before = engine.scheduler.counts.generated_tokens
             try:
                 engine.add(requests)
-                while engine.busy:
+                # The last step in flight is committed too, unless `llm_engine` will go on.
+                while engine.busy and (pending or not self._stepped):
                     # Outputs are built as requests end, while the device is busy with the rest.
                     for request in engine.step():
-                        if request.finished:
-                            outputs[request.id] = self._finished(request)
+                        if request.finished and request in pending:
+                            pending.remove(request)
+                            outputs[request] = self._finished(request)
                             tokens = engine.scheduler.counts.generated_tokens - before
                             progress.set_postfix(tokens=tokens, refresh=False)
                             progress.update()
@@ -120,7 +133,14 @@ class LLM:
                 for request in requests:
                     engine.abort(request)
                 raise
-        return [outputs[request.id] for request in requests]
+        return [outputs[request] for request in requests]
+
+    @contextlib.contextmanager
+    def _changing_requests(self) -> Iterator[None]:
+        """Locks for a call that may advance or end the requests of `llm_engine`."""
+        with self._lock:
+            self._stepped.recheck()
+            yield
 
     def _finished(self, request: Request) -> RequestOutput | BeamSearchOutput:
         errors = [seq.stop_reason for seq in request.sequences if seq.finish_reason == "error"]
@@ -142,16 +162,16 @@ class LLM:
 
     def sleep(self, level: int = 1) -> None:
         """Frees the device. Level 1 parks the weights on the host, and level 2 drops them."""
-        with self._lock:
-            self._engine.lifecycle.sleep(level)
+        with self._changing_requests():
+            self._engine.sleep(level)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Takes the memory back: all of it, or that of "weights" or "kv_cache" alone."""
         with self._lock:
-            self._engine.lifecycle.wake_up(tags)
+            self._engine.wake_up(tags)
 
     def is_sleeping(self) -> bool:
-        return bool(self._engine.lifecycle.asleep)
+        return bool(self._engine.readiness.asleep)
 
     def load_weights(self, weights: Weights) -> int:
         """Copies in some or all tensors, by Hugging Face's names, and returns the new version.
@@ -159,26 +179,26 @@ class LLM:
         Takes (name, tensor) pairs or a dict, from JAX, NumPy or PyTorch; or the path of a
         safetensors file or a checkpoint's folder.
         """
-        with self._lock:
-            return self._engine.lifecycle.load_weights(weights)
+        with self._changing_requests():
+            return self._engine.load_weights(weights)
 
     def merge_lora(self, adapter: Adapter, config: Any = None) -> int:
         """Merges a PEFT adapter in place of the last one, and returns the new weight version.
 
         Takes its folder, or its tensors with their `LoraConfig`. None restores the base model.
         """
-        with self._lock:
-            return self._engine.lifecycle.merge_lora(adapter, config)
+        with self._changing_requests():
+            return self._engine.merge_lora(adapter, config)
 
     def get_weights(self) -> dict[str, Any]:
         """A copy of every tensor as a NumPy array, by Hugging Face's names."""
         with self._lock:
-            return self._engine.lifecycle.read_weights()
+            return self._engine.read_weights()
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Writes the present weights, the config and the tokenizer as an orbax checkpoint."""
         with self._lock:
-            self._engine.lifecycle.save_checkpoint(path)
+            self._engine.save_checkpoint(path)
 
     def stats(self) -> Stats:
         with self._lock:
@@ -199,7 +219,7 @@ class LLM:
 
     def close(self) -> None:
         """Frees the device's memory. The object cannot be used afterwards."""
-        with self._lock:
+        with self._changing_requests():
             self._engine.close()
 
     def __enter__(self) -> Self:

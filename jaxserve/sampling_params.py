@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,6 +11,14 @@ import numpy as np
 
 # (the tokens generated so far, logits [vocab]) -> logits [vocab]
 LogitsProcessor = Callable[[list[int], np.ndarray], np.ndarray]
+
+
+class RequestOutputKind(enum.IntEnum):
+    """What `LLMEngine.step` and `AsyncLLM.generate` give. As integers, params still fit JSON."""
+
+    CUMULATIVE = 0  # all that there is so far
+    DELTA = 1  # what has come since the last output
+    FINAL_ONLY = 2  # one output, when the request has finished
 
 
 @dataclass(kw_only=True)
@@ -53,6 +62,7 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
 
 @dataclass

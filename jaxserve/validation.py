@@ -9,12 +9,18 @@ from __future__ import annotations
 import dataclasses
 import json
 import reprlib
+import struct
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 
-from jaxserve.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
+from jaxserve.sampling_params import (
+    BeamSearchParams,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 
 MAX_N = 4096
 MAX_BEAM_WIDTH = 64
@@ -71,6 +77,7 @@ def check_sampling(params: SamplingParams, vocab_size: int, max_logprobs: int) -
         include_stop_str_in_output=_flag(
             "include_stop_str_in_output", params.include_stop_str_in_output
         ),
+        output_kind=_output_kind(params.output_kind),
     )
     if checked.max_tokens is not None and checked.min_tokens > checked.max_tokens:
         _refuse("min_tokens", checked.min_tokens, f"at most max_tokens ({checked.max_tokens})")
@@ -111,8 +118,9 @@ def check_token_ids(field: str, ids: Any, vocab_size: int) -> np.ndarray:
             if kind is bool or not issubclass(kind, _INTEGERS):
                 _refuse(field, next(i for i in ids if type(i) is kind), "made of integer token ids")
         try:
-            array = np.fromiter(ids, np.int64, len(ids))
-        except OverflowError:
+            # For a long list, struct is several times as fast as NumPy's own conversion.
+            array = np.frombuffer(struct.pack(f"{len(ids)}q", *ids), np.int64)
+        except struct.error:
             array = np.array(list(ids), object)
     elif hasattr(ids, "__array__"):
         array = np.asarray(ids)
@@ -190,6 +198,13 @@ def _top_p(value: Any) -> float:
     if top_p == 0:
         _refuse("top_p", value, "above 0 (for greedy decoding, set temperature to 0)")
     return max(top_p, 1e-30)  # anything smaller could round to 0 on the device and keep no token
+
+
+def _output_kind(value: Any) -> RequestOutputKind:
+    is_integer = isinstance(value, _INTEGERS) and not isinstance(value, bool)
+    if not is_integer or not 0 <= value < len(RequestOutputKind):
+        _refuse("output_kind", value, "RequestOutputKind.CUMULATIVE, DELTA or FINAL_ONLY")
+    return RequestOutputKind(int(value))
 
 
 def _seed(value: Any) -> int | None:

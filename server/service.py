@@ -15,7 +15,7 @@ from starlette.responses import Response, StreamingResponse
 
 from jaxserve.async_llm import AsyncLLM
 from jaxserve.engine.thread import Submission
-from jaxserve.sampling_params import BeamSearchParams, SamplingParams
+from jaxserve.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from jaxserve.server import errors, media, tools
 from jaxserve.server.params import SAMPLING_FIELDS, engine_params
 from jaxserve.server.protocol import (
@@ -172,9 +172,8 @@ class Service:
             prompts = [{**prompt, "cache_salt": body.cache_salt} for prompt in prompts]
         if self.settings.log_requests:
             logger.info("%s: %r with %r", reply.head["id"], prompts, params)
-        outputs = await self.llm._submit(
-            prompts, params, "delta" if body.stream else "final", exits
-        )
+        kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
+        outputs = await self.llm._submit(prompts, params, kind, exits)
         if body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(_events(outputs, reply), 200, headers, "text/event-stream")

@@ -8,8 +8,10 @@ from itertools import chain
 
 import pytest
 
-from jaxserve import AsyncLLM, BeamSearchParams, SamplingParams, engine_thread
+from jaxserve import AsyncLLM, BeamSearchParams, RequestOutputKind, SamplingParams
 from jaxserve.cli import main
+from jaxserve.engine import thread as engine_thread
+from jaxserve.engine.delivery import Delivery
 from jaxserve.errors import EngineDeadError, EngineError
 from tests.engines import TIGHT
 
@@ -82,6 +84,20 @@ def test_deltas_add_up_to_the_last_cumulative_output(llm):
         assert "".join(piece.text for piece in pieces) == sample.text
         assert [token for piece in pieces for token in piece.token_ids] == sample.token_ids
         assert sum(len(piece.logprobs) for piece in pieces) == 30
+
+
+def test_output_kind_says_what_is_yielded(llm):
+    def outputs(kind, **options):
+        return asyncio.run(collect(llm.generate("a", exactly(9, output_kind=kind), **options)))
+
+    (final,) = outputs(RequestOutputKind.FINAL_ONLY)
+    deltas = outputs(RequestOutputKind.DELTA)
+    assert final.finished and len(deltas) > 1
+    assert [t for delta in deltas for t in delta.outputs[0].token_ids] == final.outputs[0].token_ids
+    with pytest.raises(ValueError, match="delta=True contradicts output_kind"):
+        outputs(RequestOutputKind.FINAL_ONLY, delta=True)
+    with pytest.raises(ValueError, match="output_kind"):
+        outputs("delta", delta=True)
 
 
 def test_a_bad_request_raises_and_leaves_nothing(llm):
@@ -198,7 +214,7 @@ def test_a_failed_step_reaches_every_waiter(llm, steps, monkeypatch):
 
 def test_a_fault_outside_the_step_is_fatal_and_reaches_the_waiter(tiny_checkpoint, monkeypatch):
     with AsyncLLM(tiny_checkpoint, **OPTIONS) as llm:
-        monkeypatch.setattr(llm._engine, "output", lambda *_, **__: 1 / 0)
+        monkeypatch.setattr(Delivery, "output", lambda *_, **__: 1 / 0)
         with pytest.raises(EngineDeadError, match="ZeroDivisionError"):
             asyncio.run(collect(llm.generate("a", exactly(1))))
         with pytest.raises(EngineDeadError):

@@ -79,7 +79,7 @@ def test_every_command_has_help(run, capsys, command):
     text = capsys.readouterr().out
     assert f"jaxserve {command}" in text
     for field in (*dataclasses.fields(EngineConfig), *dataclasses.fields(SamplingParams)):
-        if command == "generate" and field.name != "logits_processors":
+        if command == "generate" and field.name not in ("logits_processors", "output_kind"):
             assert f"--{field.name.replace('_', '-')}" in text
 
 

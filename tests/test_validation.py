@@ -62,6 +62,7 @@ BAD = {
     "temperature": [-1, NAN, INF, 1e39, 10**400, "1", True],
     "top_p": [0, 1.1, NAN],
     "top_k": [-2, 0.5],
+    "output_kind": [3, -1, True, "DELTA", None],
     "min_p": [-0.1, 2],
     "seed": [2**70, 1.5],
     "max_tokens": [-1, 2**40],

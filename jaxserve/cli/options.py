@@ -17,7 +17,7 @@ _ENGINE_FIELDS = [field for field in dataclasses.fields(EngineConfig) if field.n
 _SAMPLING_FIELDS = [
     field
     for field in dataclasses.fields(SamplingParams)
-    if field.name not in ("seed", "logits_processors")
+    if field.name not in ("seed", "logits_processors", "output_kind")
 ]
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from jaxserve.core.request import Request, Sequence, Text
-from jaxserve.engine.intake import text_stream
+from jaxserve.core.request import Request, Sequence
 from jaxserve.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -14,91 +13,179 @@ from jaxserve.outputs import (
     RequestOutput,
     table_width,
 )
+from jaxserve.sampling_params import RequestOutputKind
 from jaxserve.text.codec import Codec
+from jaxserve.text.stream import TextStream
 
 
-def request_output(request: Request, codec: Codec | None, mode: str, delta: bool) -> RequestOutput:
-    """All there is so far or, with `delta`, what has come since the last call."""
-    codec = codec if request.params.detokenize else None
-    prompt, samples = request.prompt, request.sequences
-    if delta:
-        samples = [seq for seq in samples if _has_news(seq)]
-    scores = None
-    # A sample's first token proves that the step with the last of the scores was committed.
-    complete = any(seq.output or seq.finish_reason == "length" for seq in request.sequences)
-    if prompt.scores and complete and not (delta and request.prompt_delivered):
+class Delivery:
+    """Builds the successive outputs of one request, and remembers what they have held.
+
+    A delta costs only as much as its new tokens, however long the request has run.
+    """
+
+    def __init__(
+        self, request: Request, request_id: str, codec: Codec | None, logprobs_mode: str
+    ) -> None:
+        kind = request.params.output_kind
+        self.request = request
+        self.request_id = request_id
+        self.streams = kind is not RequestOutputKind.FINAL_ONLY
+        self._delta = kind is RequestOutputKind.DELTA
+        self._codec = codec if request.params.detokenize else None
+        self._logprobs_mode = logprobs_mode
+        self._samples = [_Sample(seq, self._codec) for seq in request.sequences]
+        self._prompt_ids: list[int] | None = None
+        self._prompt_logprobs: Logprobs | None = None
+
+    def has_news(self) -> bool:
+        return any(sample.has_news() for sample in self._samples)
+
+    def output(self) -> RequestOutput:
+        """All there is so far or, for `DELTA`, what has come since the last call."""
+        request = self.request
+        if self._prompt_ids is None:
+            self._prompt_ids = request.prompt.tokens.tolist()
+        if self._delta:
+            completions = [sample.output(True) for sample in self._samples if sample.has_news()]
+        else:
+            completions = [sample.output(False) for sample in self._samples]
+        return RequestOutput(
+            self.request_id,
+            request.prompt_text,
+            self._prompt_ids,
+            self._prompt_scores() if request.prompt.scores else None,
+            completions,
+            request.finished,
+            request.cached_tokens or 0,
+            request.weight_version,
+            self._logprobs_mode,
+        )
+
+    def _prompt_scores(self) -> Logprobs | None:
+        """The prompt's logprobs, once they are complete. Only one delta carries them."""
+        if self._prompt_logprobs is not None:
+            return None if self._delta else self._prompt_logprobs
+        # A sample's first token proves that the step with the last of the scores was committed.
+        if not any(seq.output or seq.finish_reason == "length" for seq in self.request.sequences):
+            return None
+        prompt = self.request.prompt
+        assert prompt.scores
+        token_text = self._codec.token_text if self._codec else None
         table = prompt.scores.table(prompt.length)
-        scores = Logprobs(prompt.tokens, table, codec.token_text if codec else None)
-        request.prompt_delivered = True
-    if request.prompt_ids is None:
-        request.prompt_ids = prompt.tokens.tolist()
-    return RequestOutput(
-        request.id,
-        request.prompt_text,
-        request.prompt_ids,
-        scores,
-        [_completion(seq, codec, delta) for seq in samples],
-        request.finished,
-        request.cached_tokens or 0,
-        request.weight_version,
-        mode,
-    )
+        self._prompt_logprobs = Logprobs(prompt.tokens, table, token_text)
+        return self._prompt_logprobs
+
+
+class _Sample:
+    """How much of one sequence has been delivered."""
+
+    __slots__ = ("_codec", "_cumulative_logprob", "_delivered", "_ended", "_seq", "_text")
+
+    def __init__(self, seq: Sequence, codec: Codec | None) -> None:
+        self._seq = seq
+        self._codec = codec
+        self._text: TextStream | None = None
+        self._delivered = 0  # tokens
+        self._ended = False  # the finish reason has been delivered
+        self._cumulative_logprob = 0.0
+
+    def has_news(self) -> bool:
+        seq = self._seq
+        if len(seq.output) > self._delivered:
+            return True
+        return seq.finish_reason is not None and not self._ended
+
+    def output(self, delta: bool) -> CompletionOutput:
+        seq = self._seq
+        start = self._delivered if delta else 0
+        text = self._decode(delta)
+        logprobs = self._logprobs(start)
+        self._delivered = len(seq.output)
+        self._ended = seq.finish_reason is not None
+        return CompletionOutput(
+            seq.index,
+            text,
+            seq.output[start:],
+            None if logprobs is None else self._cumulative_logprob,
+            logprobs,
+            seq.finish_reason,
+            seq.stop_reason,
+        )
+
+    def _decode(self, delta: bool) -> str:
+        if self._codec is None:
+            return ""
+        seq = self._seq
+        if self._text is None:
+            self._text = _own_stream(seq.text, self._codec, seq.request)
+        if not self._ended:
+            _feed(self._text, seq.request, seq.output[self._delivered :], seq.finish_reason)
+        return self._text.take() if delta else self._text.text
+
+    def _logprobs(self, start: int) -> Logprobs | None:
+        """The rows from `start` on. Those not yet delivered are added to the cumulative sum."""
+        seq = self._seq
+        top = seq.request.params.logprobs
+        if top is None:
+            return None
+        width = table_width(top)
+        # Slicing copies the bytes. A view would stop the scheduler from appending to them.
+        rows = seq.logprobs[start * width * 4 :]
+        table = np.frombuffer(rows, np.int32).reshape(-1, width)
+        new = table[self._delivered - start :, 0].view(np.float32)
+        self._cumulative_logprob += sum(new.tolist())
+        token_text = self._codec.token_text if self._codec else None
+        return Logprobs(seq.output[start:], table, token_text)
 
 
 def beam_output(request: Request, codec: Codec | None) -> BeamSearchOutput:
     """The finished beams. A search that failed or was aborted gives one entry that says so."""
     assert request.beams
-    prompt, first, beams = request.prompt.tokens.tolist(), request.sequences[0], []
+    prompt = request.prompt.tokens.tolist()
+    first = request.sequences[0]
+    beams = []
     if first.finish_reason in ("error", "abort"):
-        beams.append(
-            BeamSearchSequence(prompt, "", -np.inf, first.finish_reason, first.stop_reason)
-        )
+        failure = BeamSearchSequence(prompt, "", -np.inf, first.finish_reason, first.stop_reason)
+        beams.append(failure)
     else:
         for beam in request.beams.best:
             assert beam.ending
+            finish_reason, stop_reason = beam.ending
             text = ""
             if codec:
-                stream = beam.text or text_stream(codec, request)
-                text = _decode(request, stream, beam.output, 0, beam.ending[0])
-            beams.append(BeamSearchSequence(prompt + beam.output, text, beam.logprob, *beam.ending))
+                stream = _own_stream(beam.text, codec, request)
+                _feed(stream, request, beam.output, finish_reason)
+                text = stream.text
+            tokens = prompt + beam.output
+            beams.append(BeamSearchSequence(tokens, text, beam.logprob, finish_reason, stop_reason))
     return BeamSearchOutput(beams, prompt, request.cached_tokens or 0, request.weight_version)
 
 
-def _has_news(seq: Sequence) -> bool:
-    tokens, _, ended = seq.delivered
-    return len(seq.output) > tokens or (seq.finish_reason is not None and not ended)
-
-
-def _completion(seq: Sequence, codec: Codec | None, delta: bool) -> CompletionOutput:
-    request, text = seq.request, ""
-    seen, _, ended = seq.delivered
-    if codec:
-        seq.text = seq.text or text_stream(codec, request)
-        text = (
-            seq.text.text
-            if ended
-            else _decode(request, seq.text, seq.output, seen, seq.finish_reason)
-        )
-    first, characters, _ = seq.delivered if delta else (0, 0, False)
-    seq.delivered = len(seq.output), len(text), seq.finish_reason is not None
-    tokens, logprobs, total = seq.output[first:], None, None
-    if (top := request.params.logprobs) is not None:
-        table = np.frombuffer(seq.logprobs, np.int32).reshape(-1, table_width(top))
-        total = float(table[:, 0].view(np.float32).sum(dtype=np.float64))
-        logprobs = Logprobs(list(tokens), table[first:].copy(), codec.token_text if codec else None)
-    return CompletionOutput(
-        seq.index, text[characters:], tokens, total, logprobs, seq.finish_reason, seq.stop_reason
+def text_stream(codec: Codec, request: Request) -> TextStream:
+    params = request.params
+    return TextStream(
+        codec,
+        request.prompt.tokens,
+        stop=params.stop or (),
+        skip_special_tokens=params.skip_special_tokens,
+        include_stop=params.include_stop_str_in_output,
     )
 
 
-def _decode(request: Request, text: Text, output: list[int], seen: int, reason: str | None) -> str:
-    """Brings a text that has seen `seen` tokens up to date. One with stop strings already is."""
+def _own_stream(text: object, codec: Codec, request: Request) -> TextStream:
+    """The stream in which the scheduler looks for stop strings, or else a new one."""
+    return text if isinstance(text, TextStream) else text_stream(codec, request)
+
+
+def _feed(text: TextStream, request: Request, tokens: list[int], reason: str | None) -> None:
+    """Adds a sample's latest tokens to its text, and ends the text if the sample has ended."""
     params = request.params
-    by_token = reason == "stop" and output[-1] in request.constraints.stop_ids
+    by_stop_token = reason == "stop" and tokens[-1] in request.constraints.stop_ids
+    # With stop strings, the scheduler has already added every token but a stop token.
     if not params.stop:
-        text.extend(output[seen : len(output) - by_token])
-    if by_token and params.include_stop_str_in_output:
-        text.extend(output[-1:])
+        text.extend(tokens[:-1] if by_stop_token else tokens)
+    if by_stop_token and params.include_stop_str_in_output:
+        text.extend(tokens[-1:])
     if reason:
         text.finish()
-    return text.text

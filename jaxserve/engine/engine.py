@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
+import os
 import time
+import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from jaxserve.config import EngineConfig
 from jaxserve.core.bursts import Bursts
 from jaxserve.core.pages import PagePool
 from jaxserve.core.request import Request
 from jaxserve.core.scheduler import Scheduler
-from jaxserve.engine.delivery import beam_output, request_output
+from jaxserve.engine.delivery import Delivery, beam_output
 from jaxserve.engine.intake import Intake, Params
-from jaxserve.engine.lifecycle import Lifecycle
+from jaxserve.engine.readiness import Readiness
+from jaxserve.engine.sleep import Sleeper
+from jaxserve.engine.updates import Adapter, Updates, Weights
+from jaxserve.models.weights import orbax_format
 from jaxserve.models.weights.checkpoint import Checkpoint
-from jaxserve.models.weights.orbax_format import is_orbax
 from jaxserve.outputs import BeamSearchOutput, RequestOutput, Stats
 from jaxserve.runtime.memory import MemoryPlan
 from jaxserve.runtime.runner import Launch, Runner
-from jaxserve.sampling_params import SamplingParams
+from jaxserve.runtime.weight_store import Residence
+from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.text.codec import Codec
 from jaxserve.vision.prompts import pictures_in
 
@@ -32,14 +39,16 @@ log = logging.getLogger("jaxserve")
 class Engine:
     def __init__(self, config: EngineConfig) -> None:
         started = time.perf_counter()
-        self.config, self.checkpoint = config, Checkpoint.open(config.model, config.revision)
-        if config.load_format == "orbax" and not is_orbax(self.checkpoint.folder):
+        self.config = config
+        self.checkpoint = Checkpoint.open(config.model, config.revision)
+        if config.load_format == "orbax" and not orbax_format.is_orbax(self.checkpoint.folder):
             raise ValueError(f"load_format='orbax' needs `jaxserve convert {config.model}` first")
         self.runner = Runner(config, self.checkpoint)
         with ThreadPoolExecutor(1) as pool:
             loading = pool.submit(self._load_codec)
             self.runner.start()
             self.codec = loading.result()
+
         geometry = self.runner.geometry
         self.max_model_len = geometry.max_model_len
         self.intake = Intake(geometry, self.codec, config)
@@ -51,26 +60,42 @@ class Engine:
             Bursts(geometry.decode_steps, geometry.max_model_len),
         )
         self.in_flight: Launch | None = None
-        self.dead = False
-        self.lifecycle = Lifecycle(self)
-        log.info(
-            "%s is ready on %s%s after %.1f s: %s, %s attention, %d tokens of KV pages",
-            config.model,
-            f"the GPU ({geometry.device.device_kind})" if geometry.on_gpu else "the CPU",
-            f" x {geometry.mesh.size}" if geometry.mesh.size > 1 else "",
-            time.perf_counter() - started,
-            geometry.dtype,
-            geometry.kernel,
-            geometry.pages * geometry.page_size,
+
+        # Held weakly, so that dropping an engine frees the device without a garbage collection.
+        engine = weakref.proxy(self)
+
+        def drain() -> None:
+            engine.drain()
+
+        self.store = Residence(self.runner.blueprint, self.runner.programs)
+        self.readiness = Readiness(self.store)
+        self.updates = Updates(self.runner, self.scheduler, self.store, self.readiness, drain)
+        self.sleeper = Sleeper(
+            self.runner, self.scheduler, self.store, self.readiness, self.updates, drain
         )
+        self._log_ready(time.perf_counter() - started)
 
     def _load_codec(self) -> Codec | None:
         if self.config.skip_tokenizer_init:
             return None
-        named = self.config.tokenizer
-        source = self.checkpoint.folder if named is None or named == self.config.model else named
-        # A GPU's programs are being lowered meanwhile, in Python.
-        return Codec.load(source, aside=self.runner.geometry.on_gpu)
+        source: str | Path = self.checkpoint.folder
+        if self.config.tokenizer and self.config.tokenizer != self.config.model:
+            source = self.config.tokenizer
+        # On a GPU, lowering the programs holds the GIL meanwhile.
+        return Codec.load(source, in_subprocess=self.runner.geometry.on_gpu)
+
+    def _log_ready(self, seconds: float) -> None:
+        geometry = self.runner.geometry
+        log.info(
+            "%s is ready on %s%s after %.1f s: %s, %s attention, %d tokens of KV pages",
+            self.config.model,
+            f"the GPU ({geometry.device.device_kind})" if geometry.on_gpu else "the CPU",
+            f" x {geometry.mesh.size}" if geometry.mesh.size > 1 else "",
+            seconds,
+            geometry.dtype,
+            geometry.kernel,
+            geometry.pages * geometry.page_size,
+        )
 
     # Requests in
 
@@ -78,21 +103,30 @@ class Engine:
         """The checkpoint's own sampling settings, for callers who give none at all."""
         return SamplingParams(**self.checkpoint.sampling_defaults)
 
-    def prepare(self, prompts: Sequence[Any], params: Sequence[Params]) -> list[Request]:
-        return self.intake.requests(prompts, params)
+    def prepare(
+        self,
+        prompts: Sequence[Any],
+        params: Sequence[Params],
+        output_kind: RequestOutputKind | None = RequestOutputKind.FINAL_ONLY,
+    ) -> list[Request]:
+        """Checks requests, and queues nothing. `output_kind=None` keeps that of the params."""
+        return self.intake.requests(prompts, params, output_kind)
 
     def chat_prompt(self, messages: Any, **options: Any) -> dict[str, Any]:
         codec = self.intake.codec("chat")
         text = codec.render_chat(messages, **options)
         # The template writes any special tokens itself.
-        prompt = {"prompt": text, "prompt_token_ids": codec.encode(text, add_special_tokens=False)}
+        ids = codec.encode(text, add_special_tokens=False)
+        prompt: dict[str, Any] = {"prompt": text, "prompt_token_ids": ids}
         pictures = pictures_in(messages)
-        return {**prompt, "multi_modal_data": pictures} if pictures else prompt
+        if pictures:
+            prompt["multi_modal_data"] = pictures
+        return prompt
 
     def add(self, requests: Iterable[Request]) -> None:
-        self.lifecycle.check_ready()
+        self.readiness.check_ready()
         for request in requests:
-            request.weight_version = self.lifecycle.version
+            request.weight_version = self.updates.version
             self.scheduler.add(request)
 
     def abort(self, request: Request) -> None:
@@ -131,21 +165,26 @@ class Engine:
         return self.scheduler.commit(launch.plan, launch.wait()) if launch else []
 
     def _recover(self, error: BaseException) -> None:
-        """Fails every request and starts afresh. A step cut short leaves nothing to be trusted."""
+        """Fails every request and allocates anew: a failed step may have lost donated buffers."""
         self.in_flight = None
         self.scheduler.reset("error", f"a step failed: {type(error).__name__}: {error}")
-        self.dead = True
+        self.readiness.dead = True
         try:
             self.runner.free(keep_weights=True)
             self.runner.allocate()
-            self.dead = False
+            self.readiness.dead = False
         except Exception:
             log.exception("The engine could not be rebuilt.")
 
     # Results out
 
-    def output(self, request: Request, delta: bool = False) -> RequestOutput:
-        return request_output(request, self.codec, self.config.logprobs_mode, delta)
+    def delivery(self, request: Request, request_id: str) -> Delivery:
+        """What builds the outputs of a request, as its `output_kind` asks."""
+        return Delivery(request, request_id, self.codec, self.config.logprobs_mode)
+
+    def output(self, request: Request) -> RequestOutput:
+        """The one output of a request that nobody streams."""
+        return self.delivery(request, request.id).output()
 
     def beam_output(self, request: Request) -> BeamSearchOutput:
         return beam_output(request, self.codec)
@@ -154,24 +193,50 @@ class Engine:
     def memory_plan(self) -> MemoryPlan:
         return self.runner.planner.plan
 
-    def stats(self) -> Stats:
-        scheduler, pool = self.scheduler, self.scheduler.pool
+    def stats(self, requests: int | None = None) -> Stats:
+        """Counting requests walks every sequence, so a caller who knows their number gives it."""
+        scheduler = self.scheduler
+        pool = scheduler.pool
         return Stats(
-            requests=len(scheduler.requests()),
+            requests=len(scheduler.requests()) if requests is None else requests,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             pages_in_use=pool.total - pool.available,
             pages_total=pool.total,
             compilations=self.runner.programs.compilations,
-            **dataclasses.asdict(scheduler.counts),
+            **vars(scheduler.counts),
         )
+
+    # Memory and weights
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.pool.clear_cache()
         self.runner.tiles.clear()
 
+    def sleep(self, level: int) -> None:
+        self.sleeper.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None) -> None:
+        self.sleeper.wake_up(tags)
+
+    def load_weights(self, weights: Weights) -> int:
+        return self.updates.load_weights(weights)
+
+    def merge_lora(self, adapter: Adapter, config: Any) -> int:
+        return self.updates.merge_lora(adapter, config)
+
+    def read_weights(self) -> dict[str, np.ndarray]:
+        return self.updates.read_weights()
+
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        folder = Path(path).expanduser()
+        files = self.checkpoint.settings(self.config.tokenizer)
+        orbax_format.check_target(folder, files["config.json"])
+        orbax_format.save(folder, files, self.read_weights())
+
     def close(self) -> None:
-        self.dead, self.in_flight = True, None
+        self.readiness.dead = True
+        self.in_flight = None
         self.scheduler.reset("abort")
-        self.lifecycle.forget()
+        self.updates.forget()
         self.runner.free(keep_weights=False)

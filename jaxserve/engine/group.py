@@ -23,12 +23,13 @@ from jaxserve.config import EngineConfig
 from jaxserve.core.request import Request
 from jaxserve.engine.engine import Engine
 from jaxserve.engine.intake import Params
-from jaxserve.engine.lifecycle import Adapter, Lifecycle
+from jaxserve.engine.updates import Adapter
 from jaxserve.errors import EngineDeadError
 from jaxserve.models.sharding import split
 from jaxserve.models.weights import orbax_format
 from jaxserve.runtime.devices.distributed import deadline, group_mesh, out_of_step
 from jaxserve.runtime.tensors import to_host
+from jaxserve.sampling_params import RequestOutputKind
 
 # What a roll call compares, and how to speak of a difference.
 _DIFFERENCES = (
@@ -40,22 +41,27 @@ _DIFFERENCES = (
 
 class GroupEngine(Engine):
     def __init__(self, config: EngineConfig) -> None:
-        self.config, self.mesh, self.dead = config, group_mesh(config), False
+        self.config = config
+        self.mesh = group_mesh(config)
         # Paths and card numbers may differ from host to host.
         options = dataclasses.replace(config, model="-", tokenizer=None, devices=None)
-        self._agree("start", (options, jax.__version__, self.mesh.local_devices[0].device_kind))
+        self._compare("start", (options, jax.__version__, self.mesh.local_devices[0].device_kind))
         if config.seed is None:
             seed = self.exchange("a seed", secrets.token_bytes(8))[0]
             config = dataclasses.replace(config, seed=int.from_bytes(seed))
         with deadline(config, "the group to load the model"):
             super().__init__(config)
-        self.lifecycle = _GroupLifecycle(self)
         geometry = self.runner.geometry
         self._agree("ready", (geometry.model, geometry.pages, geometry.kernel))
 
-    def prepare(self, prompts: Sequence[Any], params: Sequence[Params]) -> list[Request]:
+    def prepare(
+        self,
+        prompts: Sequence[Any],
+        params: Sequence[Params],
+        output_kind: RequestOutputKind | None = RequestOutputKind.FINAL_ONLY,
+    ) -> list[Request]:
         try:
-            return super().prepare(prompts, params)
+            return super().prepare(prompts, params, output_kind)
         except ValueError as error:
             self._agree("generate", type(error))  # in case the others found nothing wrong
             raise
@@ -79,19 +85,47 @@ class GroupEngine(Engine):
         self.in_flight = None
         self.scheduler.reset("error")
 
+    # Reading a weight gathers it from the group. Writing one, and sleep, involve no other rank.
+
+    def merge_lora(self, adapter: Adapter, config: Any) -> int:
+        self.roll_call("merge_lora", adapter is None)
+        with deadline(self.config, "the group to merge an adapter"):
+            return super().merge_lora(adapter, config)
+
+    def read_weights(self) -> dict[str, np.ndarray]:
+        self.roll_call("get_weights")
+        with deadline(self.config, "the group to gather the weights"):
+            return super().read_weights()
+
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """The first rank writes, and tells the others whether it could."""
+        weights = self.read_weights()
+        failure = None
+        if self.mesh.devices[0].process_index == jax.process_index():
+            try:
+                files = self.checkpoint.settings(self.config.tokenizer)
+                orbax_format.save(Path(path).expanduser(), files, weights)
+            except Exception as error:
+                failure = error
+        answers = self.exchange("the checkpoint to be written", bytes([failure is not None]))
+        if any(answers[0]):
+            raise failure or ValueError(f"the group's first rank could not save to {path}")
+
     def close(self) -> None:
         if not out_of_step.is_set():  # Freeing waits for the device, which may be stuck.
             super().close()
 
     def roll_call(self, call: str, arguments: object = None) -> None:
         """Returns once every rank has made this call, with the same history behind it."""
-        life = self.lifecycle
-        history = life.version, sorted(life.asleep), self.scheduler.pool.free_pages()
+        asleep = sorted(self.readiness.asleep)
+        history = (self.updates.version, asleep, self.scheduler.pool.free_pages())
         self._agree(call, arguments, history)
 
     def _agree(self, call: str, arguments: object, history: object = None) -> None:
-        if self.dead:
-            raise EngineDeadError("the engine has been closed, or has failed; build a new one")
+        self.readiness.check_alive()
+        self._compare(call, arguments, history)
+
+    def _compare(self, call: str, arguments: object, history: object = None) -> None:
         parts = (repr(part).encode(errors="replace") for part in (call, arguments, history))
         digests = b"".join(hashlib.blake2b(part, digest_size=8).digest() for part in parts)
         first, *others = self.exchange(f"the group to call {call}", digests)
@@ -99,7 +133,7 @@ class GroupEngine(Engine):
         for rank, other in zip(ranks, others, strict=True):
             for at, difference in zip((0, 8, 16), _DIFFERENCES, strict=True):
                 if other[at : at + 8] != first[at : at + 8]:
-                    self.dead = True
+                    self._mark_dead()
                     raise EngineDeadError(
                         f"in {call}, rank {rank} {difference} rank {leader}; the ranks of a "
                         "group must make the same calls with the same arguments"
@@ -129,37 +163,13 @@ class GroupEngine(Engine):
             ) from error
 
     def _fall_out(self) -> None:
-        self.dead = True
+        self._mark_dead()
         out_of_step.set()
 
-
-class _GroupLifecycle(Lifecycle):
-    """Reading a weight gathers it from the group. Writing one, and sleep, involve no other rank."""
-
-    engine: GroupEngine
-
-    def merge_lora(self, adapter: Adapter, config: Any) -> int:
-        self.engine.roll_call("merge_lora", adapter is None)
-        with deadline(self.engine.config, "the group to merge an adapter"):
-            return super().merge_lora(adapter, config)
-
-    def read_weights(self) -> dict[str, np.ndarray]:
-        self.engine.roll_call("get_weights")
-        with deadline(self.engine.config, "the group to gather the weights"):
-            return super().read_weights()
-
-    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        """The first rank writes."""
-        weights, failure = self.read_weights(), None
-        if self.engine.mesh.devices[0].process_index == jax.process_index():
-            folder = Path(path).expanduser()
-            try:
-                files = self.engine.checkpoint.settings(self.engine.config.tokenizer)
-                orbax_format.save(folder, files, weights)
-            except Exception as error:
-                failure = error
-        if self.engine.exchange("the checkpoint to be written", bytes([bool(failure)]))[0][0]:
-            raise failure or ValueError(f"the group's first rank could not save to {path}")
+    def _mark_dead(self) -> None:
+        # The first exchanges come before the engine is built, and their failure leaves none.
+        if hasattr(self, "readiness"):
+            self.readiness.dead = True
 
 
 def _described(request: Request) -> tuple[Any, ...]:

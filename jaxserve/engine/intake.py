@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import itertools
+import math
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxserve.config import EngineConfig
 from jaxserve.core.beams import BeamSearch
 from jaxserve.core.constraints import Constraints
 from jaxserve.core.prompt import Prompt, PromptScores
 from jaxserve.core.request import Request
+from jaxserve.engine.delivery import text_stream
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.sampler import fits_burst
-from jaxserve.sampling_params import BeamSearchParams, SamplingParams
+from jaxserve.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from jaxserve.text.codec import Codec
 from jaxserve.text.grammar import Grammar, Grammars
-from jaxserve.text.stream import TextStream
 from jaxserve.validation import check_beam, check_sampling, check_text, check_token_ids
 from jaxserve.vision.prompts import VisionPrompts
 
@@ -44,14 +45,27 @@ class _Rules:
     grammar: Grammar | None
 
 
+class _Input(NamedTuple):
+    """A checked prompt, and the text that it came as."""
+
+    prompt: Prompt
+    text: str | None
+
+
 class Intake:
     def __init__(self, geometry: Geometry, codec: Codec | None, config: EngineConfig) -> None:
-        self._geometry, self._codec, self._vocab = geometry, codec, geometry.model.vocab_size
+        self._geometry = geometry
+        self._codec = codec
+        self._vocab_size = geometry.model.vocab_size
         self._seeds = random.Random(None if config.seed is None else str(config.seed))
         self._ids = itertools.count()
-        eos = {*geometry.model.eos_token_ids, codec.eos_token_id if codec else None}
-        self._eos = {token for token in eos if token is not None and token < self._vocab}
-        self._grammars = Grammars(codec, self._vocab, self._eos) if codec else None
+
+        eos_ids = set(geometry.model.eos_token_ids)
+        if codec and codec.eos_token_id is not None:
+            eos_ids.add(codec.eos_token_id)
+        self._eos_ids = {token for token in eos_ids if token < self._vocab_size}
+        self._grammars = Grammars(codec, self._vocab_size, self._eos_ids) if codec else None
+
         self._vision = None
         self._never_sampled: tuple[int, ...] = ()
         if images := geometry.images:
@@ -61,38 +75,45 @@ class Intake:
             if not config.allow_vision_tokens:
                 self._never_sampled = images.tower.reserved_token_ids
 
-    def requests(self, prompts: Sequence[Any], params: Sequence[Params]) -> list[Request]:
-        """One request for each prompt, or a `ValueError` and none at all."""
+    def requests(
+        self,
+        prompts: Sequence[Any],
+        params: Sequence[Params],
+        output_kind: RequestOutputKind | None,
+    ) -> list[Request]:
+        """One request for each prompt, or a `ValueError` and none at all.
+
+        An `output_kind` replaces that of the params.
+        """
         if len(params) != len(prompts):
             raise ValueError(f"there are {len(prompts)} prompts but {len(params)} sets of params")
-        rules = {key: self._rules(p) for key, p in {id(p): p for p in params}.items()}
+        distinct = {id(given): given for given in params}
+        rules_by_id = {key: self._rules(given, output_kind) for key, given in distinct.items()}
+        several = len(prompts) > 1
         # Equal prompts become one object, whose sequences then share pages as samples do.
         known: dict[tuple[bytes, int | None], Prompt] = {}
         checked = []
-        for index, (read, own) in enumerate(zip(self._readers(prompts), params, strict=True)):
-            rule = rules[id(own)]
+        for index, read in enumerate(self._readers(prompts)):
+            rules = rules_by_id[id(params[index])]
             try:
                 prompt, text = read()
-                max_tokens = self._max_tokens(prompt, rule)
+                max_tokens = self._max_tokens(prompt, rules)
             except ValueError as error:
-                where = f"prompt {index}: " if len(prompts) > 1 else ""
+                where = f"prompt {index}: " if several else ""
                 raise ValueError(f"{where}{error}") from None
-            if (top := rule.params.prompt_logprobs) is not None:
+            top = rules.params.prompt_logprobs
+            if top is not None:
                 prompt.scores = PromptScores(top, self._geometry.page_size)
-            if rule.beam is None:
+            if several and rules.beam is None:
                 prompt = known.setdefault((prompt.fingerprint(), top), prompt)
-            checked.append((prompt, text, rule, max_tokens))
+            checked.append((prompt, text, rules, max_tokens))
+        # Seeds are drawn only now, so that a refused call does not change later answers.
         return [self._request(*parts) for parts in checked]
 
-    def _readers(self, prompts: Sequence[Any]) -> list[Callable[[], tuple[Prompt, str | None]]]:
-        """Prompts with images are read side by side: Pillow and hashlib release the GIL."""
-        with ThreadPoolExecutor(8, "jaxserve-images") as pool:
-            return [
-                pool.submit(self._prompt, given).result
-                if isinstance(given, Mapping) and "multi_modal_data" in given
-                else partial(self._prompt, given)
-                for given in prompts
-            ]
+    def codec(self, purpose: str) -> Codec:
+        if self._codec is None:
+            raise ValueError(f"{purpose} needs a tokenizer, but skip_tokenizer_init is set")
+        return self._codec
 
     def _request(self, prompt: Prompt, text: str | None, rules: _Rules, max_tokens: int) -> Request:
         params = rules.params
@@ -102,116 +123,158 @@ class Intake:
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         for _ in range(params.n):
             # Without stop strings, nobody needs text before the output is read.
-            stream = text_stream(self._codec, request) if self._codec and params.stop else None
-            request.add_sequence(seed, stream, rules.grammar.copy() if rules.grammar else None)
+            stream = text_stream(self.codec("stop"), request) if params.stop else None
+            grammar = rules.grammar.copy() if rules.grammar else None
+            request.add_sequence(seed, stream, grammar)
         return request
 
-    def _rules(self, given: Params) -> _Rules:
+    # Params
+
+    def _rules(self, given: Params, output_kind: RequestOutputKind | None) -> _Rules:
         beam = None
         if isinstance(given, BeamSearchParams):
             beam = check_beam(given)
-            shared = ("max_tokens", "ignore_eos", "stop", "bad_words", "include_stop_str_in_output")
-            options = {name: getattr(beam, name) for name in shared}
-            given = SamplingParams(n=beam.beam_width, temperature=0, **options)
-        params = check_sampling(given, self._vocab, self._geometry.max_logprobs)
-        phrases: list[tuple[int, ...]] = [(token,) for token in self._never_sampled]
-        grammar = None
-        if favoured := [t for t in self._never_sampled if (params.logit_bias or {}).get(t, 0) > 0]:
-            raise ValueError(
-                f"logit_bias favours {favoured[0]}, a vision token, which is never sampled "
-                "unless the engine has allow_vision_tokens=True"
-            )
-        for word in params.bad_words or ():
-            phrases += self.codec("bad_words").spellings(word)
+            given = _as_sampling_params(beam)
+        params = check_sampling(given, self._vocab_size, self._geometry.max_logprobs)
+        if output_kind is not None:
+            params.output_kind = output_kind
+        self._check_biases(params)
+        phrases = self._banned_phrases(params)
         if params.stop:
             self.codec("stop")
+        grammar = None
         if params.structured_outputs:
             self.codec("structured_outputs")
             assert self._grammars
             grammar = self._grammars.compile(params.structured_outputs)
+        stop_ids = set(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_ids |= self._eos_ids
         constraints = Constraints(
-            self._vocab,
-            stop_ids={*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._eos)},
+            self._vocab_size,
+            stop_ids=stop_ids,
             min_tokens=params.min_tokens,
-            phrases=self._sayable(phrases),
+            phrases=phrases,
             bias=params.logit_bias,
             allowed=params.allowed_token_ids,
         )
         return _Rules(params, beam, constraints, grammar)
 
-    def _sayable(self, phrases: Iterable[tuple[int, ...]]) -> list[tuple[int, ...]]:
-        return [phrase for phrase in phrases if max(phrase) < self._vocab]
+    def _check_biases(self, params: SamplingParams) -> None:
+        biases = params.logit_bias or {}
+        for token in self._never_sampled:
+            if biases.get(token, 0) > 0:
+                raise ValueError(
+                    f"logit_bias favours {token}, a vision token, which is never sampled "
+                    "unless the engine has allow_vision_tokens=True"
+                )
 
-    def _prompt(self, given: Any) -> tuple[Prompt, str | None]:
-        fields = {"prompt": given} if isinstance(given, str) else given
-        if not isinstance(fields, Mapping):
-            raise ValueError(
-                "a prompt must be a string, or a dict with prompt or prompt_token_ids, "
-                f"not {type(given).__name__}"
-            )
-        if unknown := [key for key in fields if key not in _PROMPT_KEYS]:
-            raise ValueError(f"a prompt has no {unknown[0]!r}; it takes {', '.join(_PROMPT_KEYS)}")
-        text, ids, salt = (fields.get(key) for key in ("prompt", "prompt_token_ids", "cache_salt"))
+    def _banned_phrases(self, params: SamplingParams) -> list[tuple[int, ...]]:
+        phrases: list[tuple[int, ...]] = [(token,) for token in self._never_sampled]
+        for word in params.bad_words or ():
+            phrases += self.codec("bad_words").spellings(word)
+        # A tokenizer may have ids that the model lacks, and those need no ban.
+        return [phrase for phrase in phrases if max(phrase) < self._vocab_size]
+
+    # Prompts
+
+    def _readers(self, prompts: Sequence[Any]) -> list[Callable[[], _Input]]:
+        """For each prompt, a call that returns it checked, or raises what is wrong with it."""
+        readers: list[Callable[[], _Input]] = [partial(self._read, given) for given in prompts]
+        with_images = [
+            index
+            for index, given in enumerate(prompts)
+            if isinstance(given, Mapping) and "multi_modal_data" in given
+        ]
+        if len(with_images) > 1:
+            # Pillow and hashlib release the GIL, so threads read images in parallel.
+            with ThreadPoolExecutor(8, "jaxserve-images") as pool:
+                for index in with_images:
+                    readers[index] = pool.submit(readers[index]).result
+        return readers
+
+    def _read(self, given: Any) -> _Input:
+        fields = _prompt_fields(given)
+        text = fields.get("prompt")
         if text is not None:
             text = check_text("prompt", text)
+        ids = fields.get("prompt_token_ids")
         if ids is None:
             if text is None:
                 raise ValueError("a prompt needs prompt or prompt_token_ids")
             ids = self.codec("a text prompt").encode(text)
-        tokens = check_token_ids("prompt_token_ids", ids, self._vocab)
+        tokens = check_token_ids("prompt_token_ids", ids, self._vocab_size)
         if not len(tokens):
             raise ValueError("the prompt is empty; it needs at least one token")
+        salt = fields.get("cache_salt")
         salt = "" if salt is None else check_text("cache_salt", salt)
-        pictures, options = fields.get("multi_modal_data"), fields.get("mm_processor_kwargs")
+        pictures = fields.get("multi_modal_data")
         if self._vision:
-            return self._vision.build(tokens, pictures, options, salt), text
+            options = fields.get("mm_processor_kwargs")
+            return _Input(self._vision.build(tokens, pictures, options, salt), text)
         if pictures:
             raise ValueError("multi_modal_data was given, but this model takes only text")
-        return Prompt(tokens, salt), text
+        return _Input(Prompt(tokens, salt), text)
 
     def _max_tokens(self, prompt: Prompt, rules: _Rules) -> int:
         """How many tokens the request may draw. It is refused if it could never finish."""
-        geometry, params = self._geometry, rules.params
-        if prompt.length > geometry.max_model_len:
+        max_model_len = self._geometry.max_model_len
+        params = rules.params
+        if prompt.length > max_model_len:
             raise ValueError(
                 f"the prompt has {prompt.length} tokens, more than max_model_len="
-                f"{geometry.max_model_len}; shorten it, or raise max_model_len"
+                f"{max_model_len}; shorten it, or raise max_model_len"
             )
-        # A token that is drawn last needs no slot, so even the longest prompt may have one.
-        room = max(1, geometry.max_model_len - prompt.length)
-        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        # The last token's KV is never stored, so even the longest prompt may draw one.
+        room = max(1, max_model_len - prompt.length)
         if params.min_tokens > room:
             raise ValueError(
                 f"min_tokens={params.min_tokens} does not fit: after this prompt, "
-                f"max_model_len={geometry.max_model_len} leaves room for {room}"
+                f"max_model_len={max_model_len} leaves room for {room}"
             )
+        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         if rules.beam:
-            width, size = rules.beam.beam_width, geometry.page_size
-            if width > geometry.max_sequences:
-                raise ValueError(
-                    f"beam_width={width} exceeds max_num_seqs={geometry.max_sequences}"
-                )
-            shared = (prompt.length - 1) // size
-            pages = shared + width * (-(-(prompt.length + max_tokens - 1) // size) - shared)
-            if pages > geometry.pages:
-                raise ValueError(
-                    f"beam_width={width} with max_tokens={max_tokens} may need {pages} KV pages, "
-                    f"and there are {geometry.pages}; lower either"
-                )
+            self._check_beams_fit(prompt, rules.beam.beam_width, max_tokens)
         return max_tokens
 
-    def codec(self, purpose: str) -> Codec:
-        if self._codec is None:
-            raise ValueError(f"{purpose} needs a tokenizer, but skip_tokenizer_init is set")
-        return self._codec
+    def _check_beams_fit(self, prompt: Prompt, width: int, max_tokens: int) -> None:
+        """The beams of a search run together, so all must fit an empty engine at once."""
+        geometry = self._geometry
+        if width > geometry.max_sequences:
+            raise ValueError(f"beam_width={width} exceeds max_num_seqs={geometry.max_sequences}")
+        shared = (prompt.length - 1) // geometry.page_size
+        longest = math.ceil((prompt.length + max_tokens - 1) / geometry.page_size)
+        pages = shared + width * (longest - shared)
+        if pages > geometry.pages:
+            raise ValueError(
+                f"beam_width={width} with max_tokens={max_tokens} may need {pages} KV pages, "
+                f"and there are {geometry.pages}; lower either"
+            )
 
 
-def text_stream(codec: Codec, request: Request) -> TextStream:
-    params = request.params
-    return TextStream(
-        codec,
-        request.prompt.tokens,
-        stop=params.stop or (),
-        skip_special_tokens=params.skip_special_tokens,
-        include_stop=params.include_stop_str_in_output,
+def _prompt_fields(given: Any) -> Mapping[str, Any]:
+    if isinstance(given, str):
+        return {"prompt": given}
+    if not isinstance(given, Mapping):
+        raise ValueError(
+            "a prompt must be a string, or a dict with prompt or prompt_token_ids, "
+            f"not {type(given).__name__}"
+        )
+    for key in given:
+        if key not in _PROMPT_KEYS:
+            raise ValueError(f"a prompt has no {key!r}; it takes {', '.join(_PROMPT_KEYS)}")
+    return given
+
+
+def _as_sampling_params(beam: BeamSearchParams) -> SamplingParams:
+    """A search runs as `beam_width` sequences with these params."""
+    return SamplingParams(
+        n=beam.beam_width,
+        temperature=0,
+        max_tokens=beam.max_tokens,
+        ignore_eos=beam.ignore_eos,
+        stop=beam.stop,
+        bad_words=beam.bad_words,
+        include_stop_str_in_output=beam.include_stop_str_in_output,
+        output_kind=RequestOutputKind.FINAL_ONLY,
     )

@@ -18,17 +18,15 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, TypeVar
 
+from jaxserve.core.request import Request
+from jaxserve.engine.delivery import Delivery
+from jaxserve.engine.engine import Engine
 from jaxserve.errors import EngineDeadError, EngineError
-
-if TYPE_CHECKING:
-    from jaxserve.core.request import Request
-    from jaxserve.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
-Mode = Literal["final", "cumulative", "delta"]
 
 # Shared by all streams. A request's first and last outputs never wait for their turn.
 OUTPUTS_PER_SECOND = 3000
@@ -56,8 +54,8 @@ class Submission:
     reader has not taken stays in the request, as token ids.
     """
 
-    def __init__(self, requests: list[Request], mode: Mode, label: str | None) -> None:
-        self.requests, self.mode, self.label = requests, mode, label
+    def __init__(self, requests: list[Request], label: str | None) -> None:
+        self.requests, self.label = requests, label
         self.loop = asyncio.get_running_loop()
         self.unfinished = len(requests)
         self.hungry = True  # set by the reader, cleared by the engine's thread
@@ -97,6 +95,7 @@ class _Reader:
     """Who waits for a live request."""
 
     submission: Submission
+    delivery: Delivery
     place: int
     since: float  # its arrival, then its latest token
     started: bool = False
@@ -170,7 +169,8 @@ class EngineThread:
     def add(self, submission: Submission, arrival: float) -> None:
         self.engine.add(submission.requests)
         for place, request in enumerate(submission.requests):
-            self._readers[request] = _Reader(submission, place, arrival)
+            delivery = self.engine.delivery(request, submission.id_of(request))
+            self._readers[request] = _Reader(submission, delivery, place, arrival)
 
     def drop(self, submission: Submission) -> None:
         """Ends the requests of a reader that has gone."""
@@ -190,7 +190,7 @@ class EngineThread:
                 self._open_mail()
                 if self.engine.busy and not self.paused and not self.error:
                     self._step()
-                if self.engine.dead:
+                if self.engine.readiness.dead:
                     self.abandon("the engine failed and could not be rebuilt")
         except BaseException as error:
             logger.exception("The engine's thread failed")
@@ -223,7 +223,7 @@ class EngineThread:
             changed = self.engine.step()
         except Exception as error:
             logger.exception("A step failed")
-            if self.engine.dead:
+            if self.engine.readiness.dead:
                 self.abandon(f"a step failed and the engine could not be rebuilt: {error!r}")
                 return
             failed = {reader.submission for reader in self._readers.values()}
@@ -240,7 +240,7 @@ class EngineThread:
         for request in changed:
             if (reader := self._readers.get(request)) is None:
                 continue
-            streams = reader.submission.mode != "final"
+            streams = reader.delivery.streams
             if request.finished or (streams and not reader.started):
                 urgent.append(request)
             elif streams:
@@ -283,13 +283,8 @@ class EngineThread:
     def _parcel(self, request: Request) -> Parcel:
         reader = self._readers[request]
         submission = reader.submission
-        output: Any
         submission.news.pop(request, None)
-        if request.beams:
-            output = self.engine.beam_output(request)
-        else:
-            output = self.engine.output(request, delta=submission.mode == "delta")
-            output.request_id = submission.id_of(request)
+        output = self.engine.beam_output(request) if request.beams else reader.delivery.output()
         return submission, (reader.place, output, request.finished)
 
 

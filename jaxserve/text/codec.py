@@ -68,10 +68,10 @@ class Codec:
         cls,
         name_or_folder: str | os.PathLike[str],
         revision: str | None = None,
-        aside: bool = False,
+        in_subprocess: bool = False,
     ) -> Codec:
         source = os.path.expanduser(name_or_folder)
-        return cls(*load_vocabulary(source, revision, aside), source, revision)
+        return cls(*load_vocabulary(source, revision, in_subprocess), source, revision)
 
     @cached_property
     def tokenizer(self) -> Any:

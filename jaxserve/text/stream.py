@@ -32,6 +32,7 @@ class TextStream:
         self._opening = not any(self._bytes[token] for token in reversed(prompt_ids))
         self._decoded = ""
         self._unfinished = b""  # the first bytes of a character
+        self._taken = 0  # characters of `_decoded` that `take` has returned
         self._ended = False
 
     @property
@@ -39,6 +40,16 @@ class TextStream:
         if self._ended or self._include_stop or not self._stop:
             return self._decoded
         return self._decoded[: min(self._possible_start(stop) for stop in self._stop)]
+
+    def take(self) -> str:
+        """The text since the last call. Use this or `text`, not both."""
+        text = self.text
+        new = text[self._taken :]
+        if self._stop:
+            self._taken = len(text)  # a stop string may begin in text that was taken
+        else:
+            self._decoded = ""
+        return new
 
     def push(self, token: int, may_stop: bool = True) -> str | None:
         """Add a token. If it completes a stop string, end the text there and return the string."""

@@ -40,9 +40,9 @@ def load_transformers_tokenizer(source: str, revision: str | None) -> Any:
 
 
 def load_vocabulary(
-    source: str, revision: str | None, aside: bool = False
+    source: str, revision: str | None, in_subprocess: bool = False
 ) -> tuple[Tokenizer, Vocabulary]:
-    """`aside` says that another thread needs the interpreter, so a build should run elsewhere."""
+    """With `in_subprocess`, a build runs in another process, and leaves the GIL to others."""
     folder = _folder(source, revision)
     files = sorted(path for name in TOKENIZER_FILES for path in folder.glob(name) if path.is_file())
     if not any(path.name.startswith(("tokenizer.", "vocab.", "tekken.")) for path in files):
@@ -51,8 +51,8 @@ def load_vocabulary(
             "tokenizer=, or pass skip_tokenizer_init=True and send token ids"
         )
     saved = cache_home() / "tokenizers" / f"{_fingerprint(source, folder, files)}.jsonl"
-    if aside and not saved.exists() and "transformers" not in sys.modules:
-        _fill_cache_aside(source, revision)
+    if in_subprocess and not saved.exists() and "transformers" not in sys.modules:
+        _fill_cache_in_subprocess(source, revision)
     try:
         header, pipeline = saved.read_text(encoding="utf-8").split("\n", 1)
         return Tokenizer.from_str(pipeline), Vocabulary(**json.loads(header))
@@ -63,7 +63,7 @@ def load_vocabulary(
     return Tokenizer.from_str(pipeline), vocabulary
 
 
-def _fill_cache_aside(source: str, revision: str | None) -> None:
+def _fill_cache_in_subprocess(source: str, revision: str | None) -> None:
     """Runs a command that builds and saves. If it fails, the caller builds, and meets the error."""
     code = (
         f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from {__name__} import "

@@ -58,6 +58,10 @@ def main(scenario, model, new, folder):
 
     found = dict(seeded=train(llm, rank // 2, new), unseeded=rollouts(llm, 0, seed=None))
     found["preemptions"] = llm.stats().preemptions
+    try:
+        llm.llm_engine.add_request("a", id_prompt(8), PARAMS)
+    except ValueError as error:
+        found["refusal"] = str(error)
     if rank < 2:
         llm.save_checkpoint(Path(folder, "saved"))
     try:

@@ -47,6 +47,7 @@ def test_two_groups_of_two_match_one_process(tiny_checkpoint, new, tmp_path):
     assert found[0]["preemptions"] > 0
     assert "rank 1 has other prompts, parameters" in found[0]["error"]
     assert "rank 3 has slept, reset its cache" in found[2]["error"]
+    assert "add_request does not work with distributed_executor_backend" in found[0]["refusal"]
     saved = dict(Checkpoint.open(tmp_path / "saved").tensors())
     np.testing.assert_equal(saved, load_file(new / "model.safetensors"))
 

@@ -147,7 +147,7 @@ def test_the_plan_is_what_each_device_holds(alone, four):
 
 @pytest.mark.parametrize("in_host_memory", [True, False], ids=["as on a CPU", "as on a GPU"])
 def test_sleep_and_new_weights(four, old, new, monkeypatch, in_host_memory):
-    monkeypatch.setattr(four._engine.lifecycle.residence, "in_host_memory", in_host_memory)
+    monkeypatch.setattr(four._engine.store, "in_host_memory", in_host_memory)
     four.sleep(2)
     four.wake_up()
     four.load_weights(new)

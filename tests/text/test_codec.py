@@ -52,14 +52,15 @@ def test_edited_files_and_a_damaged_cache_are_read_afresh(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("has_python", [True, False])
-def test_a_build_aside_spares_the_process_transformers_or_falls_back(
+def test_a_build_in_a_subprocess_spares_the_process_transformers_or_falls_back(
     tmp_path, monkeypatch, has_python
 ):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     tokenizer = Tokenizer(models.WordLevel({"<s>": 0, "</s>": 1, "a": 2}, unk_token="a"))
     code = (
         "import sys; from jaxserve.text.codec import Codec; sys.executable = sys.argv[2]; "
-        "print(Codec.load(sys.argv[1], aside=True).encode('a'), 'transformers' in sys.modules)"
+        "print(Codec.load(sys.argv[1], in_subprocess=True).encode('a'), "
+        "'transformers' in sys.modules)"
     )
     python = sys.executable if has_python else tmp_path / "missing"
     command = [sys.executable, "-c", code, save_tokenizer(tokenizer, tmp_path), python]

@@ -76,5 +76,5 @@ def llm(_engine, old):
 @pytest.fixture(params=["host", "programs"])
 def either_llm(request, llm, monkeypatch):
     """Also with the weights handled as on a GPU: by compiled programs, and parked in JAX arrays."""
-    monkeypatch.setattr(llm._engine.lifecycle.residence, "in_host_memory", request.param == "host")
+    monkeypatch.setattr(llm._engine.store, "in_host_memory", request.param == "host")
     return llm

@@ -64,7 +64,7 @@ def test_a_loaded_tensor_is_the_new_base(llm, new):
 
 def test_an_adapter_mends_a_failed_merge_but_not_a_half_loaded_base(llm, old, new, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(llm._engine.lifecycle.residence, "write", lambda *_: 1 / 0)
+        patch.setattr(llm._engine.store, "write", lambda *_: 1 / 0)
         llm.merge_lora(PLAIN, {"lora_alpha": 1})
     with pytest.raises(EngineAsleepError, match="call merge_lora again"):
         run(llm)

@@ -72,7 +72,7 @@ def test_after_level_2_every_tensor_must_be_loaded(either_llm, new):
 
 
 def test_only_changed_weights_are_parked_again(llm, new, monkeypatch):
-    residence = llm._engine.lifecycle.residence
+    residence = llm._engine.store
     monkeypatch.setattr(residence, "in_host_memory", False)
     llm.sleep()
     llm.wake_up()

@@ -70,7 +70,7 @@ def test_sleep_and_updates_of_any_dtype_compile_nothing(old, new, as_on_a_gpu):
     with LLM(old, devices="cpu", dtype="bfloat16", **ROOMY) as llm:
         runner = llm._engine.runner
         if as_on_a_gpu:
-            llm._engine.lifecycle.residence.in_host_memory = False
+            llm._engine.store.in_host_memory = False
             for program in weight_programs(runner.blueprint):
                 # In place: no more is needed than the tensor itself, however large its leaf.
                 memory = runner.programs.compiled((program.name, program.size)).memory_analysis()
@@ -127,7 +127,7 @@ def test_a_write_that_fails_on_the_device_loses_its_whole_array(llm, new, monkey
         leaf.delete()
         raise RuntimeError("the device failed")
 
-    monkeypatch.setattr(llm._engine.lifecycle.residence, "in_host_memory", False)
+    monkeypatch.setattr(llm._engine.store, "in_host_memory", False)
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):
         patch.setattr(llm._engine.runner.programs, "run", fail)
         llm.load_weights({VALUES: stored(new)[VALUES]})

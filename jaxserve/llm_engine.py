@@ -1,0 +1,81 @@
+"""Stepping an engine by hand, with the names that vLLM uses."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterable
+
+from jaxserve.engine.engine import Engine
+from jaxserve.engine.stepping import SteppedRequests
+from jaxserve.inputs import PromptType
+from jaxserve.outputs import RequestOutput
+from jaxserve.runtime.devices.mesh import EngineLock
+from jaxserve.sampling_params import SamplingParams
+
+
+class LLMEngine:
+    """Takes requests between any two steps. Get one from `LLM.llm_engine`.
+
+    A request is unfinished until `step` has returned its last output, or it is aborted.
+    """
+
+    def __init__(self, engine: Engine, lock: EngineLock, requests: SteppedRequests) -> None:
+        self._engine = engine
+        self._lock = lock
+        self._requests = requests
+
+    def add_request(self, request_id: str, prompt: PromptType, params: SamplingParams) -> str:
+        """Queues a prompt, and returns its id. `params.output_kind` says what `step` gives."""
+        if self._engine.config.spans_processes:
+            raise ValueError(
+                "add_request does not work with distributed_executor_backend, since requests that "
+                "come at any time cannot be scheduled alike on all ranks; call generate"
+            )
+        if not isinstance(request_id, str):
+            raise ValueError(f"request_id must be a string; got {reprlib.repr(request_id)}")
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"params must be a SamplingParams; got {reprlib.repr(params)}")
+        (request,) = self._engine.prepare([prompt], [params], output_kind=None)
+        with self._lock:
+            if request_id in self._requests:
+                raise ValueError(
+                    f"request_id={request_id!r} belongs to an unfinished request; "
+                    "choose another, or abort that one first"
+                )
+            self._engine.add([request])
+            self._requests.add(self._engine.delivery(request, request_id))
+        return request_id
+
+    def step(self) -> list[RequestOutput]:
+        """Runs one step, and returns the outputs that are due. There may be none.
+
+        If it raises, every request has ended with finish_reason "error". The next call says so.
+        """
+        with self._lock:
+            if not self._requests:
+                self._engine.readiness.check_alive()
+            try:
+                changed = self._engine.step() if self._engine.busy else []
+                return self._requests.outputs(changed)
+            except BaseException:
+                self._requests.recheck()
+                raise
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        """Drops these requests, which give no more outputs. Unknown ids are ignored."""
+        several = isinstance(request_ids, Iterable) and not isinstance(request_ids, str)
+        ids = list(request_ids) if several else [request_ids]
+        names = [request_id for request_id in ids if isinstance(request_id, str)]
+        if len(names) < len(ids):
+            given = reprlib.repr(ids if several else request_ids)
+            raise ValueError(f"request_ids must be a string or a list of strings; got {given}")
+        with self._lock:
+            for request_id in names:
+                if request_id in self._requests:
+                    self._engine.abort(self._requests.remove(request_id))
+
+    def has_unfinished_requests(self) -> bool:
+        return len(self._requests) > 0
+
+    def get_num_unfinished_requests(self) -> int:
+        return len(self._requests)
