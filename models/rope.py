@@ -12,7 +12,7 @@ import numpy as np
 class RopeConfig:
     frequencies: tuple[float, ...]  # radians per position, for each pair of a head's features
     sections: tuple[int, ...]  # how many of them follow each position axis
-    scale: float  # YaRN lengthens queries and keys as it turns them
+    scale: float  # YaRN's attention factor, which multiplies the queries and the keys
     max_positions: int
 
     @classmethod
@@ -28,23 +28,31 @@ class RopeConfig:
             "mrope_section": text.get("mrope_section", [head_dim // 2]),
             **{key: value for key, value in given.items() if value is not None},
         }
-        _refuse_what_we_lack(rope, head_dim)
+        _check_supported(rope, head_dim)
 
         frequencies = plain_frequencies(rope["rope_theta"], head_dim)
-        scale, reach = 1.0, trained
+        scale = 1.0
+        max_positions = trained
         try:
             if rope["rope_type"] == "linear":
-                frequencies, reach = frequencies / rope["factor"], trained * rope["factor"]
+                frequencies = frequencies / rope["factor"]
+                max_positions = trained * rope["factor"]
             elif rope["rope_type"] == "llama3":
                 frequencies = _slow_down(frequencies, rope["factor"], _llama3(frequencies, rope))
             elif rope["rope_type"] == "yarn":
                 original = rope["original_max_position_embeddings"]
                 factor = rope.get("factor", trained / original)
                 frequencies = _slow_down(frequencies, factor, _yarn(head_dim, rope))
-                scale, reach = _yarn_scale(factor, rope), max(trained, original * factor)
+                scale = _yarn_scale(factor, rope)
+                max_positions = max(trained, original * factor)
         except KeyError as error:
             raise ValueError(f"rope_type={rope['rope_type']!r} needs the field {error}") from None
-        return cls(tuple(frequencies.tolist()), tuple(rope["mrope_section"]), scale, int(reach))
+        return cls(
+            frequencies=tuple(frequencies.tolist()),
+            sections=tuple(rope["mrope_section"]),
+            scale=scale,
+            max_positions=int(max_positions),
+        )
 
 
 def plain_frequencies(theta: float, width: int) -> np.ndarray:
@@ -52,7 +60,7 @@ def plain_frequencies(theta: float, width: int) -> np.ndarray:
     return 1 / np.float32(theta) ** (np.arange(0, width, 2, dtype=np.float32) / width)
 
 
-def _refuse_what_we_lack(rope: Mapping[str, Any], head_dim: int) -> None:
+def _check_supported(rope: Mapping[str, Any], head_dim: int) -> None:
     if rope["rope_type"] not in ("default", "mrope", "linear", "llama3", "yarn"):
         raise ValueError(
             f"rope_type={rope['rope_type']!r} is not supported; "
@@ -62,7 +70,8 @@ def _refuse_what_we_lack(rope: Mapping[str, Any], head_dim: int) -> None:
         raise ValueError(f"partial_rotary_factor={rope['partial_rotary_factor']} is not supported")
     if rope.get("mrope_interleaved"):
         raise ValueError("mrope_interleaved=True is not supported")
-    if nested := [key for key, value in rope.items() if isinstance(value, Mapping)]:
+    nested = [key for key, value in rope.items() if isinstance(value, Mapping)]
+    if nested:
         raise ValueError(f"rope_parameters that differ by layer type ({nested}) are not supported")
     if sum(rope["mrope_section"]) != head_dim // 2:
         raise ValueError(
@@ -79,7 +88,8 @@ def _slow_down(frequencies: np.ndarray, factor: float, share: np.ndarray) -> np.
 def _llama3(frequencies: np.ndarray, rope: Mapping[str, Any]) -> np.ndarray:
     """Slow the pairs that turned only a few times over the original context."""
     turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    low = rope["low_freq_factor"]
+    high = rope["high_freq_factor"]
     return (high - turns) / max(high - low, 1e-9)
 
 
@@ -93,8 +103,10 @@ def _yarn(head_dim: int, rope: Mapping[str, Any]) -> np.ndarray:
     first = pair_that_turns(rope.get("beta_fast") or 32)
     last = pair_that_turns(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, head_dim - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, head_dim - 1)
     return (np.arange(head_dim // 2) - first) / (last - first or 0.001)
 
 

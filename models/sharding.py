@@ -27,7 +27,8 @@ def check_size(config: ModelConfig, size: int) -> None:
 
 def split(mesh: Mesh, axis: int | None) -> NamedSharding:
     """Divides an array along `axis`. With None, every device has all of it."""
-    return NamedSharding(mesh, PartitionSpec(*([] if axis is None else [None] * axis + [AXIS])))
+    names = [] if axis is None else [None] * axis + [AXIS]
+    return NamedSharding(mesh, PartitionSpec(*names))
 
 
 def to_devices(array: np.ndarray | jax.Array, sharding: Sharding | None) -> jax.Array:
@@ -38,7 +39,7 @@ def to_devices(array: np.ndarray | jax.Array, sharding: Sharding | None) -> jax.
     ((device, index),) = sharding.addressable_devices_indices_map(array.shape).items()
     own: np.ndarray | jax.Array
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
-        own = array.addressable_data(0)  # a weight that is being parked, or brought back
+        own = array.addressable_data(0)  # a weight on its way to or from host memory
     else:
         own = array if sharding.is_fully_replicated else array[index]
     own = jax.device_put(own, SingleDeviceSharding(device, memory_kind=sharding.memory_kind))

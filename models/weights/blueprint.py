@@ -1,6 +1,6 @@
 """A model's weights as a flat list of arrays: their shapes, and where their values come from.
 
-Compiled programs take that list, which costs a call next to nothing, and `bind` it inside.
+Compiled programs take that list, which is cheaper to pass than a tree, and `bind` it inside.
 """
 
 import functools
@@ -26,19 +26,17 @@ _HEAD = "lm_head.weight"
 
 
 class Blueprint:
-    """A model without its numbers."""
+    """A model's structure, and the shapes and sources of its weights."""
 
     def __init__(self, config: ModelConfig, dtype: DTypeLike, mesh: Mesh | None) -> None:
         self.config = config
         self.dtype = jnp.dtype(dtype)
         model = Decoder(config, mesh.size if mesh else 1)
         self.weights: list[Weight] = jax.tree.leaves(model)
-        self.shapes = [
-            jax.ShapeDtypeStruct(
-                weight.shape, self.dtype, sharding=split(mesh, weight.shard_axis) if mesh else None
-            )
-            for weight in self.weights
-        ]
+        self.shapes: list[jax.ShapeDtypeStruct] = []
+        for weight in self.weights:
+            sharding = split(mesh, weight.shard_axis) if mesh else None
+            self.shapes.append(jax.ShapeDtypeStruct(weight.shape, self.dtype, sharding=sharding))
         # Each tensor's published name, with the leaf that it goes into and its place there.
         self.parts: dict[str, tuple[int, Part]] = {
             part.name: (leaf, part)
@@ -86,7 +84,7 @@ def load(blueprint: Blueprint, tensors: Iterable[tuple[str, np.ndarray]]) -> lis
     missing = dict.fromkeys(blueprint.parts)
     unfinished: dict[int, np.ndarray] = {}
     leaves: dict[int, jax.Array] = {}
-    spare_head = None
+    tied_head = None
 
     def fill(leaf: int, part: Part, tensor: np.ndarray) -> None:
         weight = blueprint.weights[leaf]
@@ -98,25 +96,24 @@ def load(blueprint: Blueprint, tensors: Iterable[tuple[str, np.ndarray]]) -> lis
             leaves[leaf] = to_devices(unfinished.pop(leaf), blueprint.shapes[leaf].sharding)
 
     for name, tensor in tensors:
-        if (found := blueprint.locate(name, tensor.shape)) is None:
+        found = blueprint.locate(name, tensor.shape)
+        if found is None:
             continue
+        leaf, part = found
         if not jnp.issubdtype(tensor.dtype, jnp.floating) or tensor.dtype.itemsize < 2:
             raise ValueError(f"tensor {name!r} is {tensor.dtype}; quantization is not supported")
         if blueprint.is_tied_head(name):
-            spare_head = tensor
-        elif found[1].name in missing:
-            fill(*found, tensor)
+            tied_head = tensor
+        elif part.name in missing:
+            fill(leaf, part, tensor)
         else:
             raise ValueError(f"tensor {name!r} is in the checkpoint twice")
 
-    if spare_head is not None:
+    if tied_head is not None:
         leaf, part = blueprint.parts[blueprint.embedding_name]
         if part.name in missing:
-            fill(leaf, part, spare_head)
-        elif not all(
-            np.array_equal(shard.data, spare_head[shard.index].astype(blueprint.dtype))
-            for shard in leaves[leaf].addressable_shards
-        ):
+            fill(leaf, part, tied_head)
+        elif not _holds(leaves[leaf], tied_head):
             raise ValueError(
                 f"tensor {_HEAD!r} differs from {part.name!r} although tie_word_embeddings is "
                 "true; if it was trained apart, set that to false in config.json"
@@ -127,13 +124,22 @@ def load(blueprint: Blueprint, tensors: Iterable[tuple[str, np.ndarray]]) -> lis
     return [leaves[leaf] for leaf in range(len(blueprint.weights))]
 
 
+def _holds(weight: jax.Array, tensor: np.ndarray) -> bool:
+    """Whether this process's shards of `weight` have the values of `tensor`."""
+    return all(
+        np.array_equal(shard.data, tensor[shard.index].astype(weight.dtype))
+        for shard in weight.addressable_shards
+    )
+
+
 def dummy(blueprint: Blueprint) -> list[jax.Array]:
     """Weights drawn uniformly from ±0.001 on the device, as vLLM's `load_format="dummy"` has."""
     kinds = [(leaf.shape, leaf.sharding) for leaf in blueprint.shapes]
 
     def compile_for(kind: tuple[Shape, Sharding | None]) -> jax.stages.Compiled:
-        noise = functools.partial(_noise, kind[0], blueprint.dtype)
-        return jax.jit(noise, out_shardings=kind[1]).lower(np.uint32(0)).compile()
+        shape, sharding = kind
+        noise = functools.partial(_noise, shape, blueprint.dtype)
+        return jax.jit(noise, out_shardings=sharding).lower(np.uint32(0)).compile()
 
     distinct = list(dict.fromkeys(kinds))
     with ThreadPoolExecutor() as pool:

@@ -1,6 +1,6 @@
 """A Hugging Face checkpoint, on the hub or in a folder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,11 +48,13 @@ class Checkpoint:
     @classmethod
     def open(cls, model: str | Path, revision: str | None = None) -> "Checkpoint":
         """Find a model and read its settings. The weights are not fetched until they are read."""
-        folder, hub_name = Path(model).expanduser(), None
+        folder = Path(model).expanduser()
+        hub_name = None
         if not folder.is_dir():
             if isinstance(model, Path) or folder.exists() or model.startswith(("/", ".", "~")):
                 raise ValueError(f"model={str(model)!r} is not a folder; give a folder or hub name")
-            folder, hub_name = _download(model, revision, _SMALL_FILES), model
+            folder = _download(model, revision, _SMALL_FILES)
+            hub_name = model
         elif revision is not None:
             raise ValueError(f"revision={revision!r} needs a hub name, but {folder} is a folder")
         if not (folder / "config.json").is_file():
@@ -77,17 +79,11 @@ class Checkpoint:
 
     def settings(self, tokenizer: str | None = None) -> dict[str, bytes]:
         """The files that go with the weights, by name. The tokenizer's may come from elsewhere."""
-        sources = (self.folder, _MODEL_SETTINGS), (self._words(tokenizer), TOKENIZER_FILES)
-        return {
-            file.relative_to(folder).as_posix(): file.read_bytes()
-            for folder, patterns in sources
-            for pattern in patterns
-            for file in folder.glob(pattern)
-            if file.is_file()
-        }
+        model_files = _read_files(self.folder, _MODEL_SETTINGS)
+        tokenizer_files = _read_files(self._tokenizer_folder(tokenizer), TOKENIZER_FILES)
+        return model_files | tokenizer_files
 
-    def _words(self, tokenizer: str | None) -> Path:
-        """The folder with the tokenizer's files."""
+    def _tokenizer_folder(self, tokenizer: str | None) -> Path:
         if tokenizer is None or tokenizer == self.hub_name:
             return self.folder
         folder = Path(tokenizer).expanduser()
@@ -95,8 +91,10 @@ class Checkpoint:
 
     def _weight_files(self) -> list[Path]:
         names = [_WEIGHTS]
-        if not (self.folder / _WEIGHTS).is_file() and (index := read_json(self.folder / _INDEX)):
-            names = sorted(set(index.get("weight_map", {}).values()))
+        if not (self.folder / _WEIGHTS).is_file():
+            index = read_json(self.folder / _INDEX)
+            if index:
+                names = sorted(set(index.get("weight_map", {}).values()))
         files = [self.folder / name for name in names]
         if self.hub_name and not all(file.is_file() for file in files):
             # A snapshot's folder is named after its commit, so the weights match the config.
@@ -114,12 +112,22 @@ def read_tensors(file: Path) -> Iterator[tuple[str, np.ndarray]]:
     try:
         with safe_open(file, framework="numpy") as stored:
             for name in stored.keys():  # noqa: SIM118  (not a dict)
+                dtype = stored.get_slice(name).get_dtype()
                 # NumPy has no name for these, so safetensors could not hand them over.
-                if (kind := stored.get_slice(name).get_dtype()).startswith(("F4", "F6_", "F8")):
-                    raise ValueError(f"tensor {name!r} is {kind}; quantization is not supported")
+                if dtype.startswith(("F4", "F6_", "F8")):
+                    raise ValueError(f"tensor {name!r} is {dtype}; quantization is not supported")
                 yield name, stored.get_tensor(name)
     except SafetensorError as error:
         raise ValueError(f"{file} is damaged ({error}); download or save it again") from None
+
+
+def _read_files(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
+    contents = {}
+    for pattern in patterns:
+        for file in folder.glob(pattern):
+            if file.is_file():
+                contents[file.relative_to(folder).as_posix()] = file.read_bytes()
+    return contents
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

@@ -57,13 +57,16 @@ def fused(
     repeats: Sequence[int] | None = None,  # for each tensor
 ) -> nnx.Param[Any]:
     """A weight made of several tensors, each reshaped to fit and laid end to end along `axis`."""
-    before, after = shape[:axis], shape[axis + 1 :]
-    parts, offset = [], 0
+    before = shape[:axis]
+    after = shape[axis + 1 :]
+    parts = []
+    offset = 0
     for index, (name, stored_shape) in enumerate(tensors.items()):
         copies = repeats[index] if repeats else 1
         length = copies * math.prod(stored_shape) // math.prod(before + after)
         start = (0,) * len(before) + (offset,) + (0,) * len(after)
-        parts.append(Part(name, stored_shape, (*before, length, *after), start, copies))
+        block = (*before, length, *after)
+        parts.append(Part(name, stored_shape, block, start, copies))
         offset += length
     assert offset == shape[axis], f"{list(tensors)} do not fill {shape}"
     return nnx.Param(Weight(shape, tuple(parts), axis, shard_axis))

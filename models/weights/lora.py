@@ -15,7 +15,8 @@ import numpy as np
 from jaxserve.files import read_json
 from jaxserve.models.weights.checkpoint import read_tensors
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 # A live model's names have the adapter's own name in them, and a saved adapter's do not.
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])(\.[^.]+)?\.weight")
 _WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|modules_to_save\.[^.]+)\.")
@@ -72,21 +73,13 @@ def changes(
     tensors: Mapping[str, np.ndarray], config: Mapping[str, Any], tied_embeddings: bool
 ) -> dict[str, LowRank | np.ndarray]:
     """By weight: what to add to it or, for a module that was trained in full, its new value."""
-    if (kind := config.get("peft_type", "LORA")) != "LORA":
-        raise ValueError(f"the adapter's peft_type is {kind!r}, not LORA; {_ADVICE}")
-    for setting in _UNSUPPORTED:
-        if config.get(setting):
-            raise ValueError(f"the adapter's {setting} is not supported; {_ADVICE}")
-    if str(init := config.get("init_lora_weights")).lower().startswith(_SPLITTING_INITS):
-        raise ValueError(
-            f"the adapter's init_lora_weights={init!r} changes the base weights too; {_ADVICE}. "
-            "If the engine has the changed weights already, set it to True"
-        )
+    _check_supported(config)
     found: dict[str, LowRank | np.ndarray] = {}
     factors: dict[str, dict[str, np.ndarray]] = {}
     for stored_name, tensor in tensors.items():
         name = _WRAPPERS.sub("", stored_name)
-        if match := _FACTOR.fullmatch(name):
+        match = _FACTOR.fullmatch(name)
+        if match:
             sides = factors.setdefault(match["module"], {})
             if match["side"] in sides:
                 raise ValueError(f"tensor {stored_name!r} is of a second adapter; give only one")
@@ -96,25 +89,48 @@ def changes(
         else:
             found[name] = tensor
     for module, sides in factors.items():
-        a, b = sides.get("A"), sides.get("B")
-        if a is None or b is None or not (a.ndim == b.ndim == 2 and b.shape[1] == len(a) > 0):
-            raise ValueError(f"{module} must have a lora_A and a lora_B of the same rank")
-        scale = _alpha(module, config) / (math.sqrt(len(a)) if config.get("use_rslora") else len(a))
-        found[f"{module}.weight"] = LowRank(scale * b.astype(np.float32), a.astype(np.float32))
+        found[f"{module}.weight"] = _low_rank(module, sides, config)
     if tied_embeddings:
         _keep_tied(found, config)
     return found
 
 
+def _check_supported(config: Mapping[str, Any]) -> None:
+    kind = config.get("peft_type", "LORA")
+    if kind != "LORA":
+        raise ValueError(f"the adapter's peft_type is {kind!r}, not LORA; {_ADVICE}")
+    for setting in _UNSUPPORTED:
+        if config.get(setting):
+            raise ValueError(f"the adapter's {setting} is not supported; {_ADVICE}")
+    init = config.get("init_lora_weights")
+    if str(init).lower().startswith(_SPLITTING_INITS):
+        raise ValueError(
+            f"the adapter's init_lora_weights={init!r} changes the base weights too; {_ADVICE}. "
+            "If the engine has the changed weights already, set it to True"
+        )
+
+
+def _low_rank(module: str, sides: Mapping[str, np.ndarray], config: Mapping[str, Any]) -> LowRank:
+    a = sides.get("A")
+    b = sides.get("B")
+    if a is None or b is None or not (a.ndim == b.ndim == 2 and b.shape[1] == len(a) > 0):
+        raise ValueError(f"{module} must have a lora_A and a lora_B of the same rank")
+    rank = len(a)
+    divisor = math.sqrt(rank) if config.get("use_rslora") else rank
+    scale = _alpha(module, config) / divisor
+    return LowRank(scale * b.astype(np.float32), a.astype(np.float32))
+
+
 def _keep_tied(found: dict[str, Any], config: Mapping[str, Any]) -> None:
-    """One table serves both ends here. PEFT unties one that it trains, unless told not to."""
+    """Refuses an adapter that unties the head. PEFT does so when it trains the embedding."""
     table = next((x for name, x in found.items() if name.endswith("embed_tokens.weight")), None)
-    if (head := found.pop("lm_head.weight", None)) is not None:
-        is_apart = table is None or not np.array_equal(head, table)
+    head = found.pop("lm_head.weight", None)
+    if head is not None:
+        is_untied = table is None or not np.array_equal(head, table)
     else:
         unties = config.get("modules_to_save") and not config.get("ensure_weight_tying")
-        is_apart = table is not None and bool(unties)
-    if is_apart:
+        is_untied = table is not None and bool(unties)
+    if is_untied:
         raise ValueError(
             "the adapter sets lm_head apart from the embedding that it is tied to; "
             "train it with ensure_weight_tying=True"
@@ -122,9 +138,11 @@ def _keep_tied(found: dict[str, Any], config: Mapping[str, Any]) -> None:
 
 
 def _alpha(module: str, config: Mapping[str, Any]) -> float:
-    patterns = (config.get("alpha_pattern") or {}).items()
-    special = (alpha for ending, alpha in patterns if re.fullmatch(rf"(.*\.)?({ending})", module))
-    alpha = next(special, config.get("lora_alpha"))
+    alpha = config.get("lora_alpha")
+    for ending, special in (config.get("alpha_pattern") or {}).items():
+        if re.fullmatch(rf"(.*\.)?({ending})", module):
+            alpha = special
+            break
     if not isinstance(alpha, numbers.Real) or not math.isfinite(alpha):
         raise ValueError(f"the adapter's lora_alpha must be a number, not {alpha!r}")
     return float(alpha)

@@ -35,10 +35,13 @@ def check_target(folder: Path, config: bytes) -> None:
     if is_orbax(folder):
         if _read_manifest(folder) and _parsed(folder / "config.json") != json.loads(config):
             raise ValueError(f"{folder} holds a model with another config.json; use a new folder")
-    elif folder.exists() and (
-        not folder.is_dir() or any(file != _draft(folder / MANIFEST) for file in folder.iterdir())
-    ):
+    elif folder.exists() and not _is_empty(folder):
         raise ValueError(f"{folder} exists and is not a jaxserve checkpoint; use a new folder")
+
+
+def _is_empty(folder: Path) -> bool:
+    """A first save that was cut short may have left a draft of the manifest."""
+    return folder.is_dir() and all(file == _draft(folder / MANIFEST) for file in folder.iterdir())
 
 
 def save(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, np.ndarray]) -> None:
@@ -47,7 +50,7 @@ def save(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, np.ndar
     if not is_orbax(folder):
         folder.mkdir(parents=True, exist_ok=True)
         _write_manifest(folder, None)  # marks the folder as ours, should this save be cut short
-    earlier = {p: int(at[1]) for p in folder.iterdir() if (at := _EARLIER.fullmatch(p.name))}
+    earlier = _earlier_saves(folder)
     name = f"weights-{max(earlier.values(), default=0) + 1}"
     with _checkpointer() as checkpointer:
         checkpointer.save((folder / name).absolute(), dict(tensors))
@@ -58,11 +61,22 @@ def save(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, np.ndar
         shutil.rmtree(path, ignore_errors=True)
 
 
+def _earlier_saves(folder: Path) -> dict[Path, int]:
+    """Each `weights-N` with its N."""
+    saves = {}
+    for path in folder.iterdir():
+        match = _EARLIER.fullmatch(path.name)
+        if match:
+            saves[path] = int(match[1])
+    return saves
+
+
 def tensors(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
     """Each stored tensor with its name, about a gigabyte of them in memory at a time."""
     import orbax.checkpoint as ocp
 
-    if (name := _read_manifest(folder)) is None:
+    name = _read_manifest(folder)
+    if name is None:
         raise ValueError(f"the first save to {folder} was interrupted; save it again")
     path = (folder / name).absolute()
     try:
@@ -76,13 +90,15 @@ def tensors(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def _batches(stored: Mapping[str, Any]) -> Iterator[dict[str, jax.ShapeDtypeStruct]]:
-    batch, size = {}, 0
+    batch = {}
+    size = 0
     for name, array in stored.items():
         batch[name] = jax.ShapeDtypeStruct(array.shape, array.dtype)
         size += math.prod(array.shape) * array.dtype.itemsize
         if size >= _BYTES_AT_ONCE:
             yield batch
-            batch, size = {}, 0
+            batch = {}
+            size = 0
     if batch:
         yield batch
 

@@ -145,7 +145,7 @@ def test_dummy_weights_are_uniform_and_unrelated(blueprint):
     shares = np.histogram(values, bins=10, range=(-0.001, 0.001))[0] / len(values)
     np.testing.assert_allclose(shares, 0.1, atol=0.005)
     first, second = (
-        np.ravel(layer.attention.qkv.get_value()) for layer in blueprint.bind(leaves).layers
+        np.ravel(layer.mixer.qkv.weight.get_value()) for layer in blueprint.bind(leaves).layers
     )
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.05
     assert abs(np.corrcoef(first[1:], first[:-1])[0, 1]) < 0.05
