@@ -10,7 +10,7 @@ import threading
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 MAX_PIXELS = 64_000_000
 # Pillow knows dozens more, some of which it hands to other programs.
@@ -60,7 +60,7 @@ def _read_file(file: str | io.BytesIO, name: str, max_pixels: int) -> Image.Imag
         opened = Image.open(file, formats=FORMATS)
     except Image.DecompressionBombError as error:
         raise ValueError(f"{name} is over the limit of {max_pixels} pixels: {error}") from None
-    except Exception:  # decoders raise all manner of errors on a damaged file
+    except Exception:  # decoders raise many kinds of error on a damaged file
         raise ValueError(f"{name} cannot be read as any of {', '.join(FORMATS)}") from None
     with opened:
         image = _decode(opened, max_pixels)
@@ -74,7 +74,7 @@ def _decode(image: Image.Image, max_pixels: int) -> Image.Image:
         )
     try:
         image.load()
-        if image.getexif().get(0x0112, 1) != 1:  # the orientation tag
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
             image = ImageOps.exif_transpose(image)
         return _to_rgb(image)
     except Exception as error:
@@ -85,8 +85,8 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):  # Pillow would clip it to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
-        paper = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(paper, image.convert("RGBA"))
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
@@ -94,7 +94,8 @@ def _from_array(array: np.ndarray) -> Image.Image:
     channels = (1, 3, 4)
     if array.ndim == 3 and array.shape[-1] not in channels and array.shape[0] in channels:
         array = np.moveaxis(array, 0, -1)
-    if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[-1] in channels)):
+    has_channels = array.ndim == 3 and array.shape[-1] in channels
+    if not array.size or not (array.ndim == 2 or has_channels):
         raise ValueError(
             "an image array must be [height, width], with 1, 3 or 4 channels after or before; "
             f"got shape {array.shape}"

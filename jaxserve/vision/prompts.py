@@ -1,18 +1,17 @@
 """Joins a prompt's tokens with its images and videos.
 
-Where each lies, what it shows and its positions are settled here, once. Nothing later looks for
-placeholders among the ids, so one that the model samples is plain text. Any thread may call.
+Their offsets, hashes and positions are fixed here, once. Nothing later looks for placeholders among
+the ids, so one that the model samples is plain text. Any thread may call this.
 """
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import reprlib
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -21,7 +20,7 @@ from jaxserve.core.prompt import ImageSpan, Prompt
 from jaxserve.text.codec import Codec
 from jaxserve.vision.config import ImageConfig
 from jaxserve.vision.images import data_url_bytes, read_image
-from jaxserve.vision.smolvlm import Tiling, qwen_tiling, smolvlm_tiling
+from jaxserve.vision.processor import Expansion
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,15 @@ class _Picture:
     """An image or a video."""
 
     key: bytes  # a hash of its pixels, their shape, and how it is resized
-    tiling: Tiling
+    expansion: Expansion
+
+
+class _Match(NamedTuple):
+    """The tokens of a prompt that a picture's expansion replaces."""
+
+    start: int
+    stop: int
+    picture: _Picture
 
 
 class VisionPrompts:
@@ -40,42 +47,41 @@ class VisionPrompts:
         max_image_pixels: int,
         max_model_len: int,
     ) -> None:
-        self.config, self.codec = config, codec
-        self.max_image_pixels, self.max_model_len = max_image_pixels, max_model_len
+        self.config = config
+        self.codec = codec
+        self.max_image_pixels = max_image_pixels
+        self.max_model_len = max_model_len
         self.placeholders = {"image": config.tower.image_token_id}
         if config.tower.video_token_id is not None:
             self.placeholders["video"] = config.tower.video_token_id
-        # Repeats of a picture share its tiles, for as long as some request holds them.
+        # Repeats of a picture share its resized pixels, for as long as some request holds them.
         self._rendered: weakref.WeakValueDictionary[bytes, np.ndarray]
         self._rendered = weakref.WeakValueDictionary()
 
     def build(self, tokens: np.ndarray, data: Any, options: Any, salt: str = "") -> Prompt:
         """The prompt for `tokens`, `multi_modal_data` and a request's `mm_processor_kwargs`."""
         pictures = self._read(data, options)
-        found = [
-            place
-            for kind, placeholder in self.placeholders.items()
-            for place in _locate(tokens, placeholder, kind, pictures.get(kind, []))
-        ]
-        if not found:
+        matches: list[_Match] = []
+        for kind, placeholder in self.placeholders.items():
+            matches += _locate(tokens, placeholder, kind, pictures.get(kind, []))
+        if not matches:
             return Prompt(tokens, salt)
 
         pieces: list[np.ndarray] = []
-        placed, taken = [], 0
-        for start, stop, picture in sorted(found, key=lambda place: place[0]):
-            pieces.append(tokens[taken:start])
-            placed.append((sum(map(len, pieces)), picture))
-            pieces.append(picture.tiling.tokens)
-            taken = stop
-        tokens = np.concatenate([*pieces, tokens[taken:]]).astype(np.int32)
+        by_offset: dict[int, _Picture] = {}
+        consumed = 0
+        for match in sorted(matches, key=lambda match: match.start):
+            pieces.append(tokens[consumed : match.start])
+            by_offset[sum(map(len, pieces))] = match.picture
+            pieces.append(match.picture.expansion.tokens)
+            consumed = match.stop
+        tokens = np.concatenate([*pieces, tokens[consumed:]]).astype(np.int32)
 
-        spans = tuple(span for offset, picture in placed for span in self._spans(offset, picture))
-        identity = tokens.astype(np.int64)
-        for span in spans:
-            # The sign keeps these apart from every token id.
-            words = np.frombuffer(span.key, np.int64) | np.int64(-(2**63))
-            identity[span.offset : span.offset + span.length] = np.resize(words, span.length)
-        return Prompt(tokens, salt, spans, _positions(len(tokens), placed), identity)
+        spans: list[ImageSpan] = []
+        for offset, picture in by_offset.items():
+            spans += self._spans(offset, picture)
+        positions = _positions(len(tokens), by_offset)
+        return Prompt(tokens, salt, tuple(spans), positions, _identity(tokens, spans))
 
     def _read(self, data: Any, options: Any) -> dict[str, list[_Picture]]:
         if not isinstance(data, Mapping | None):
@@ -83,11 +89,12 @@ class VisionPrompts:
         pictures: dict[str, list[_Picture]] = {}
         room = self.max_model_len
         for kind, given in (data or {}).items():
-            sources = _listed(kind, given)
+            sources = _as_list(kind, given)
             if sources and kind not in self.placeholders:
                 takes = " and ".join(self.placeholders)
                 raise ValueError(f"multi_modal_data has {kind!r}, but this model takes {takes}")
-            if len(sources) > (limit := self.config.limits.get(kind, len(sources))):
+            limit = self.config.limits.get(kind, len(sources))
+            if len(sources) > limit:
                 raise ValueError(
                     f"the prompt has {len(sources)} {kind}s, and limit_mm_per_prompt allows {limit}"
                 )
@@ -97,54 +104,52 @@ class VisionPrompts:
                 except ValueError as error:
                     raise ValueError(f"multi_modal_data[{kind!r}][{index}]: {error}") from None
                 pictures.setdefault(kind, []).append(picture)
-                room -= len(picture.tiling.tokens)
+                room -= len(picture.expansion.tokens)
         return pictures
 
     def _picture(self, kind: str, source: Any, options: Any, room: int) -> _Picture:
         config = self.config
-        sizing = (config.image if kind == "image" else config.video).changed(options, config.tower)
-        frames = (
-            [read_image(source, self.max_image_pixels)] if kind == "image" else self._film(source)
-        )
-        if not config.tower.tile_size:
-            tiling = qwen_tiling(frames, self.placeholders[kind], config, sizing, room)
-        elif self.codec is None:
-            raise ValueError("this model labels an image with text; unset skip_tokenizer_init")
+        if kind == "image":
+            processor = config.image.with_options(options)
+            frames = [read_image(source, self.max_image_pixels)]
         else:
-            encode = functools.partial(self.codec.encode, add_special_tokens=False)
-            tiling = smolvlm_tiling(frames[0], encode, config, sizing)
-            if len(tiling.tokens) > room:
-                raise ValueError(
-                    f"it takes {len(tiling.tokens)} tokens, and max_model_len leaves room for "
-                    f"{room}; lower size or unset do_image_splitting in mm_processor_kwargs"
-                )
-        digest = hashlib.sha256(repr((kind, frames[0].size, sizing)).encode())
+            processor = config.video.with_options(options)
+            frames = self._read_video(source)
+        expansion = processor.expand(frames, self.placeholders[kind], self.codec, room)
+        if expansion.span_length > config.max_image_tokens:
+            raise ValueError(
+                f"it takes {expansion.span_length} tokens, and the engine planned memory for "
+                f"{config.max_image_tokens}; "
+                "give the engine these mm_processor_kwargs when it starts"
+            )
+        digest = hashlib.sha256(repr((kind, frames[0].size, processor)).encode())
         for frame in frames:
             digest.update(frame.tobytes())
-        return _Picture(digest.digest(), tiling)
+        return _Picture(digest.digest(), expansion)
 
-    def _film(self, video: Any) -> list[Image.Image]:
+    def _read_video(self, video: Any) -> list[Image.Image]:
         is_frames = isinstance(video, list | tuple) or getattr(video, "ndim", None) == 4
         if not is_frames or not len(video):
             raise ValueError(
                 f"a video must be a list or a 4-D array of frames; got {reprlib.repr(video)}"
             )
         frames = [read_image(frame, self.max_image_pixels) for frame in video]
-        if len(sizes := {frame.size for frame in frames}) > 1:
+        sizes = {frame.size for frame in frames}
+        if len(sizes) > 1:
             raise ValueError(f"a video's frames must be of one size; got {sorted(sizes)}")
         return frames
 
     def _spans(self, offset: int, picture: _Picture) -> list[ImageSpan]:
-        tiling, pixels = picture.tiling, self._rendered.get(picture.key)
+        expansion = picture.expansion
+        pixels = self._rendered.get(picture.key)
         if pixels is None:
             # A copy owns its memory, so the views below keep it, and its entry, alive.
-            pixels = self._rendered.setdefault(picture.key, tiling.render().copy())
-        return [
-            ImageSpan(
-                offset + start, tiling.tile_tokens, _tile_key(picture.key, tile), pixels[tile]
-            )
-            for tile, start in enumerate(tiling.offsets)
-        ]
+            pixels = self._rendered.setdefault(picture.key, expansion.render().copy())
+        spans = []
+        for index, start in enumerate(expansion.span_offsets):
+            key = hashlib.sha256(picture.key + index.to_bytes(4)).digest()
+            spans.append(ImageSpan(offset + start, expansion.span_length, key, pixels[index]))
+        return spans
 
 
 def pictures_in(messages: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
@@ -152,22 +157,25 @@ def pictures_in(messages: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     data: dict[str, list[Any]] = {}
     for index, message in enumerate(messages):
         content = message.get("content")
-        for part in content if isinstance(content, list | tuple) else ():
-            if isinstance(part, str) or (kind := part["type"]) == "text":
+        if not isinstance(content, list | tuple):
+            continue
+        for part in content:
+            if isinstance(part, str) or part["type"] == "text":
                 continue
-            if (source := part.get(kind)) is None:
+            kind = part["type"]
+            source = part.get(kind)
+            if source is None:
                 raise ValueError(
                     f"messages[{index}]: a part of type {kind!r} needs the key {kind!r}"
                 )
             if kind == "image_url":
-                source = data_url_bytes(
-                    source.get("url") if isinstance(source, Mapping) else source
-                )
+                url = source.get("url") if isinstance(source, Mapping) else source
+                source = data_url_bytes(url)
             data.setdefault("video" if kind == "video" else "image", []).append(source)
     return data
 
 
-def _listed(kind: str, given: Any) -> list[Any]:
+def _as_list(kind: str, given: Any) -> list[Any]:
     """One picture or several, as a list. A bare list of frames is one video."""
     if given is None:
         return []
@@ -183,27 +191,32 @@ def _listed(kind: str, given: Any) -> list[Any]:
 
 def _locate(
     tokens: np.ndarray, placeholder: int, kind: str, pictures: list[_Picture]
-) -> list[tuple[int, int, _Picture]]:
+) -> list[_Match]:
     """The tokens that each picture replaces: one placeholder, or its expansion already made."""
     marks = np.flatnonzero(tokens == placeholder).tolist()
     if len(marks) == len(pictures):
-        return [(at, at + 1, picture) for at, picture in zip(marks, pictures, strict=True)]
+        return [_Match(at, at + 1, picture) for at, picture in zip(marks, pictures, strict=True)]
 
-    counts = [len(p.tiling.offsets) * p.tiling.tile_tokens for p in pictures]
-    found, used = [], 0
-    for picture, count in zip(pictures, counts, strict=True):
+    matches = []
+    used = 0
+    for picture in pictures:
         if used == len(marks):
             break
-        at, expansion = marks[used], picture.tiling.tokens
-        start = at - picture.tiling.offsets[0]
-        if np.array_equal(tokens[max(start, 0) : start + len(expansion)], expansion):
-            found.append((start, start + len(expansion), picture))
-            used += count
+        at = marks[used]
+        expansion = picture.expansion
+        start = at - expansion.span_offsets[0]
+        stop = start + len(expansion.tokens)
+        if np.array_equal(tokens[max(start, 0) : stop], expansion.tokens):
+            matches.append(_Match(start, stop, picture))
+            used += expansion.placeholders
         elif at + 1 not in marks and placeholder not in tokens[max(at - 1, 0) : at]:
-            found.append((at, at + 1, picture))  # a new turn's, after earlier turns' expanded ones
+            # A new turn may have a lone placeholder, after the expanded ones of earlier turns.
+            matches.append(_Match(at, at + 1, picture))
             used += 1
-    if len(found) == len(pictures) and used == len(marks):
-        return found
+    if len(matches) == len(pictures) and used == len(marks):
+        return matches
+
+    counts = [picture.expansion.placeholders for picture in pictures]
     raise ValueError(
         f"the prompt has {len(marks)} {kind} placeholder tokens (id {placeholder}), but "
         f"multi_modal_data has {len(pictures)} {kind}s, which expand to {sum(counts)} tokens; "
@@ -212,11 +225,12 @@ def _locate(
     )
 
 
-def _positions(length: int, placed: list[tuple[int, _Picture]]) -> np.ndarray | None:
+def _positions(length: int, by_offset: Mapping[int, _Picture]) -> np.ndarray | None:
     """M-RoPE: a picture starts where the text left off, and text resumes past its highest."""
     positions = np.tile(np.arange(length, dtype=np.int32), (3, 1))
-    for offset, picture in placed:
-        if (own := picture.tiling.positions) is None:
+    for offset, picture in by_offset.items():
+        own = picture.expansion.positions
+        if own is None:
             return None
         stop = offset + own.shape[1]
         positions[:, offset:stop] = positions[0, offset] + own
@@ -224,5 +238,11 @@ def _positions(length: int, placed: list[tuple[int, _Picture]]) -> np.ndarray | 
     return positions
 
 
-def _tile_key(picture: bytes, tile: int) -> bytes:
-    return hashlib.sha256(picture + tile.to_bytes(4)).digest()
+def _identity(tokens: np.ndarray, spans: Sequence[ImageSpan]) -> np.ndarray:
+    """What the prefix cache hashes: the ids, with each span's key in place of its placeholders."""
+    identity = tokens.astype(np.int64)
+    for span in spans:
+        # The sign keeps these apart from every token id.
+        words = np.frombuffer(span.key, np.int64) | np.int64(-(2**63))
+        identity[span.offset : span.offset + span.length] = np.resize(words, span.length)
+    return identity

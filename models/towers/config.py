@@ -46,14 +46,19 @@ class VisionConfig:
         return self.merge_size**2
 
     @property
+    def token_size(self) -> int:
+        """In pixels a side."""
+        return self.patch_size * self.merge_size
+
+    @property
     def fixed_tokens(self) -> int | None:
         """The tokens of every encoded image, if the tower takes only one size."""
         if self.tile_size is None:
             return None
-        return (self.tile_size // (self.patch_size * self.merge_size)) ** 2
+        return (self.tile_size // self.token_size) ** 2
 
     @property
     def reserved_token_ids(self) -> tuple[int, ...]:
         """The tokens that stand for an image or frame one, and so should never be sampled."""
         ids = (self.image_token_id, self.video_token_id, *self.marker_token_ids)
-        return tuple(sorted({i for i in ids if i is not None}))
+        return tuple(sorted({token for token in ids if token is not None}))

@@ -1,7 +1,7 @@
-"""A tile's pixels cut into the patches that the vision tower takes. NumPy, on the host.
+"""An image's pixels cut into the patches that the vision tower takes. NumPy, on the host.
 
-A tile is what the tower sees at once: an image or a pair of video frames for Qwen, and one square
-of an image for SmolVLM. Its size is data, so tiles of many sizes share one compiled program.
+The image may also be a pair of video frames, or one of SmolVLM's tiles. Its size is data, so
+images of many sizes share one compiled program.
 """
 
 from typing import Any, NamedTuple
@@ -29,26 +29,32 @@ def blank_patches(config: VisionConfig, tokens: int) -> Patches:
 
 
 def patchify(
-    tile: np.ndarray,  # [frames, height, width, 3] uint8; a still image has one frame
+    image: np.ndarray,  # [frames, height, width, 3] uint8; a still image has one frame
     config: VisionConfig,
     tokens: int,  # to pad to
 ) -> tuple[Patches, np.ndarray]:
-    """The patches, and for each token among them its place in the tile's reading order."""
-    side, merge = config.patch_size, config.merge_size
-    frames, height, width = len(tile), tile.shape[1] // side, tile.shape[2] // side
+    """The patches, and for each token among them its index in the image's reading order."""
+    side = config.patch_size
+    merge = config.merge_size
+    frames = len(image)
+    height = image.shape[1] // side  # in patches
+    width = image.shape[2] // side
 
+    # Sort the tokens by window.
     row, column = np.indices((height // merge, width // merge)).reshape(2, -1)
     window_size = config.window_size or max(height, width)
     window = row // window_size * width + column // window_size
     order = np.argsort(window, kind="stable")
 
-    within = np.indices((merge, merge)).reshape(2, 1, -1)
-    positions = (np.stack([row, column])[:, order, None] * merge + within).reshape(2, -1)
+    # Each token is a square of patches.
+    corners = np.stack([row, column])[:, order, None] * merge
+    within_token = np.indices((merge, merge)).reshape(2, 1, -1)
+    positions = (corners + within_token).reshape(2, -1)
     count = positions.shape[1]
-    grid = tile.reshape(frames, height, side, width, side * 3).transpose(1, 3, 0, 2, 4)
+    grid = image.reshape(frames, height, side, width, side * 3).transpose(1, 3, 0, 2, 4)
 
     patches = blank_patches(config, tokens)
     patches.pixels[:count] = grid[positions[0], positions[1]].reshape(count, frames, -1)
     patches.positions[:, :count] = positions
-    patches.windows[:count] = window[order].repeat(merge * merge)
+    patches.windows[:count] = window[order].repeat(config.patches_per_token)
     return patches, order

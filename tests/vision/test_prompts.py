@@ -14,7 +14,6 @@ from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.text.codec import Codec
 from jaxserve.vision.config import ImageConfig
 from jaxserve.vision.prompts import VisionPrompts
-from jaxserve.vision.smolvlm import qwen_tiling
 from tests.vision.reference import IMAGE, SMOLVLM, VIDEO, noise, prompt_with, smolvlm_inputs
 
 TOWER = read_config(
@@ -37,8 +36,9 @@ def test_qwen_sizes_are_those_of_transformers_and_within_the_plan(tmp_path, leas
     for width, height in [(1, 1), (26, 28), (200, 1), (20, 4000), (42, 70), *sizes]:
         if max(width, height) <= 200 * min(width, height):
             frames = [Image.new("1", (width, height))]
-            tiling = qwen_tiling(frames, IMAGE, config, config.image, 10**6)
-            ours = tuple((tiling.positions.max(axis=1)[1:] + 1) * 28)
+            expansion = config.image.expand(frames, IMAGE, None, 10**6)
+            assert expansion.span_length <= config.max_image_tokens
+            ours = tuple((expansion.positions.max(axis=1)[1:] + 1) * 28)
             assert ours == smart_resize(height, width, 28, least, most)
 
 
