@@ -153,7 +153,7 @@ def main(argv=None):
     start = time.perf_counter()
     llm = LLM(args.model, **options.engine_options(args) | {"enable_sleep_mode": True})
     report("start", seconds=round(time.perf_counter() - start, 1))
-    shapes = {name: part.shape for name, (_, part) in llm._engine.runner.blueprint.parts.items()}
+    shapes = llm.get_weight_shapes()
     with part("cycles"):
         sleep_cycles(llm, args.cycles)
     with part("updates"):

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import copy
 import os
+import reprlib
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from jaxserve.config import EngineConfig
 from jaxserve.engine.engine import Engine
-from jaxserve.engine.thread import EngineThread, Submission
+from jaxserve.engine.info import EngineInfo
+from jaxserve.engine.submission import Submission
+from jaxserve.engine.thread import EngineThread
 from jaxserve.engine.updates import Adapter, Weights
 from jaxserve.errors import EngineDeadError
-from jaxserve.outputs import BeamSearchOutput, RequestOutput, Stats
+from jaxserve.outputs import BeamSearchOutput, Metrics, RequestOutput, Stats
 from jaxserve.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+from jaxserve.text.codec import Codec
 
 T = TypeVar("T")
 
 
-class AsyncLLM:
+class AsyncLLM(EngineInfo):
     """Takes the options of `LLM`, and runs the engine on a thread of its own.
 
     A request ends when its caller leaves: by cancelling its task or closing its generator.
@@ -57,8 +61,8 @@ class AsyncLLM:
         if delta and params.output_kind == RequestOutputKind.FINAL_ONLY:
             raise ValueError("delta=True contradicts output_kind=FINAL_ONLY; give one of them")
         kind = RequestOutputKind.DELTA if delta else None
-        with contextlib.ExitStack() as exits:
-            async for _, output in await self._submit([prompt], params, kind, exits, request_id):
+        with await self._submit([prompt], params, kind, request_id) as outputs:
+            async for _, output in outputs:
                 yield output
 
     async def beam_search(
@@ -66,15 +70,45 @@ class AsyncLLM:
     ) -> BeamSearchOutput:
         if not isinstance(params, BeamSearchParams):
             raise ValueError(f"params must be a BeamSearchParams; got {params!r}")
-        with contextlib.ExitStack() as exits:
-            _, output = await anext(await self._submit([prompt], params, None, exits))
+        with await self.submit([prompt], params) as outputs:
+            _, output = await anext(outputs)
             return output
+
+    async def submit(
+        self,
+        prompts: Sequence[str | Mapping[str, Any]],
+        params: SamplingParams | BeamSearchParams,
+        request_id: str | None = None,
+    ) -> Submission:
+        """Queues all the prompts or, with an error, none. Equal prompts are computed once.
+
+        The result yields (index of the prompt, its output). Use it in a `with` block: leaving that
+        ends the requests that are still running.
+        """
+        if not isinstance(prompts, list | tuple):
+            raise ValueError(f"prompts must be a list of prompts; got {reprlib.repr(prompts)}")
+        if not isinstance(params, SamplingParams | BeamSearchParams):
+            given = reprlib.repr(params)
+            raise ValueError(f"params must be a SamplingParams or a BeamSearchParams; got {given}")
+        return await self._submit(prompts, params, None, request_id)
 
     async def chat_prompt(
         self, messages: Sequence[Mapping[str, Any]], **options: Any
     ) -> Mapping[str, Any]:
         """A conversation as a prompt for `generate`. Takes the template options of `LLM.chat`."""
         return await asyncio.to_thread(self._engine.chat_prompt, messages, **options)
+
+    async def tokenize(self, prompt: str | Mapping[str, Any]) -> list[int]:
+        """The ids that the model would read, with each image's placeholder expanded."""
+        # With a seed of its own, it leaves the engine's sequence of seeds alone.
+        params = SamplingParams(seed=0)
+        (request,) = await asyncio.to_thread(self._engine.prepare, [prompt], [params])
+        return request.prompt.tokens.tolist()
+
+    @property
+    def codec(self) -> Codec | None:
+        """The engine's own tokenizer, which needs no transformers and which any thread may use."""
+        return self._engine.codec
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends every running request with this id, or these, with finish_reason "abort"."""
@@ -106,17 +140,10 @@ class AsyncLLM:
         """Stops stepping. Requests under way are aborted or, with "keep", wait as new ones do."""
         if mode not in ("abort", "keep"):
             raise ValueError(f'mode must be "abort" or "keep", not {mode!r}')
-
-        def pause(engine: Engine) -> None:
-            if mode == "abort" and not self._thread.paused:
-                for request in engine.scheduler.requests():
-                    engine.abort(request)
-            self._thread.paused = True
-
-        await self._call(pause)
+        await self._call(lambda _: self._thread.pause(abort=mode == "abort"))
 
     async def resume_generation(self) -> None:
-        await self._call(lambda _: setattr(self._thread, "paused", False))
+        await self._call(lambda _: self._thread.resume())
 
     async def is_paused(self) -> bool:
         return await self._call(lambda _: self._thread.paused)
@@ -124,10 +151,31 @@ class AsyncLLM:
     async def stats(self) -> Stats:
         return await self._call(Engine.stats)
 
-    async def check_health(self) -> None:
-        """Raises `EngineDeadError` if the engine is closed or has failed beyond repair."""
+    def metrics(self) -> Metrics:
+        """What the engine published after its latest step. Unlike `stats`, it never waits."""
+        thread = self._thread
+        stats = copy.copy(thread.stats)
+        return Metrics(stats, thread.first_token.copy(), thread.between_tokens.copy())
+
+    async def check_health(self, step_timeout: float | None = None) -> None:
+        """Raises `EngineDeadError` if the engine is closed or has failed beyond repair.
+
+        With `step_timeout`, an engine whose step or call has taken more seconds is abandoned first.
+        """
+        if step_timeout is not None:
+            is_number = isinstance(step_timeout, int | float) and not isinstance(step_timeout, bool)
+            if not (is_number and step_timeout > 0):
+                raise ValueError(f"step_timeout must be a number above 0; got {step_timeout!r}")
+            if self._thread.stuck_for() > step_timeout:
+                self.abandon(f"the engine is stuck: a step passed its timeout of {step_timeout} s")
         if self._thread.error:
             raise EngineDeadError(self._thread.error)
+
+    def abandon(self, reason: str) -> None:
+        """Like `close`, but it does not wait for the device. Callers' errors give the reason."""
+        if not isinstance(reason, str) or not reason:
+            raise ValueError(f"reason must be a string that is not empty; got {reason!r}")
+        self._thread.abandon(reason)
 
     def close(self) -> None:
         """Frees the device. Callers that still wait get `EngineDeadError`."""
@@ -145,24 +193,25 @@ class AsyncLLM:
 
     async def _submit(
         self,
-        prompts: list[Any],
+        prompts: Sequence[Any],
         params: SamplingParams | BeamSearchParams,
         kind: RequestOutputKind | None,
-        exits: contextlib.ExitStack,
-        label: str | None = None,
+        label: str | None,
     ) -> Submission:
-        """Returns once the engine has taken the prompts, which it drops when `exits` closes."""
+        """Returns once the engine has taken the prompts. A `kind` replaces that of the params."""
         arrival = time.monotonic()
         await self.check_health()
         each = [params] * len(prompts)
         requests = await asyncio.to_thread(self._engine.prepare, prompts, each, kind)
-        submission = exits.enter_context(self._owning(Submission(requests, label)))
-        await self._call(lambda _: self._thread.add(submission, arrival))
-        return submission
+        thread = self._thread
 
-    @contextlib.contextmanager
-    def _owning(self, submission: Submission) -> Iterator[Submission]:
+        def drop(submission: Submission) -> None:
+            thread.post(lambda: thread.drop(submission))
+
+        submission = Submission(requests, label, drop)
         try:
-            yield submission
-        finally:
-            self._thread.post(lambda: self._thread.drop(submission))
+            await self._call(lambda _: thread.add(submission, arrival))
+        except BaseException:
+            submission.close()  # a cancelled caller's requests may have been added already
+            raise
+        return submission

@@ -14,21 +14,20 @@ from jaxserve.config import EngineConfig
 from jaxserve.core.request import Request
 from jaxserve.engine.engine import Engine
 from jaxserve.engine.group import GroupEngine
+from jaxserve.engine.info import EngineInfo
 from jaxserve.engine.scoring import Tokens, continuation_prompts, continuation_score
 from jaxserve.engine.stepping import SteppedRequests
 from jaxserve.engine.updates import Adapter, Weights
 from jaxserve.inputs import PromptType
 from jaxserve.llm_engine import LLMEngine
-from jaxserve.models.spec import ModelConfig
 from jaxserve.outputs import BeamSearchOutput, ContinuationScore, RequestOutput, Stats
 from jaxserve.runtime.devices.mesh import EngineLock
-from jaxserve.runtime.memory import MemoryPlan
 from jaxserve.sampling_params import BeamSearchParams, SamplingParams
 
 log = logging.getLogger("jaxserve")
 
 
-class LLM:
+class LLM(EngineInfo):
     """A model, ready to generate. `options` are the fields of `EngineConfig`.
 
     Calls from several threads are served one after another.
@@ -70,8 +69,9 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answers one conversation (a list of messages), or a list of them."""
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
-        prompts: list[Any] = [
-            self._engine.chat_prompt(
+        prompts: list[Any] = []
+        for conversation in messages if many else [messages]:
+            prompt = self._engine.chat_prompt(
                 conversation,
                 tools=tools,
                 chat_template=chat_template,
@@ -79,9 +79,8 @@ class LLM:
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
             )
-            | {"mm_processor_kwargs": mm_processor_kwargs}
-            for conversation in (messages if many else [messages])
-        ]
+            prompt["mm_processor_kwargs"] = mm_processor_kwargs
+            prompts.append(prompt)
         return self.generate(prompts, sampling_params, use_tqdm)
 
     def beam_search(
@@ -148,14 +147,6 @@ class LLM:
             log.warning("Request %s failed: %s", request.id, errors[0])
         return self._engine.beam_output(request) if request.beams else self._engine.output(request)
 
-    def get_tokenizer(self) -> Any:
-        """The transformers tokenizer."""
-        return self._engine.intake.codec("get_tokenizer").tokenizer
-
-    def get_default_sampling_params(self) -> SamplingParams:
-        """What `generate` uses when it is given no params: the checkpoint's own settings."""
-        return self._engine.default_params()
-
     def reset_prefix_cache(self) -> None:
         with self._lock:
             self._engine.reset_prefix_cache()
@@ -203,19 +194,6 @@ class LLM:
     def stats(self) -> Stats:
         with self._lock:
             return self._engine.stats()
-
-    @property
-    def memory_plan(self) -> MemoryPlan:
-        return self._engine.memory_plan
-
-    @property
-    def model_config(self) -> ModelConfig:
-        """The architecture, for `jaxserve.training.token_logprobs`."""
-        return self._engine.checkpoint.config
-
-    @property
-    def max_model_len(self) -> int:
-        return self._engine.max_model_len
 
     def close(self) -> None:
         """Frees the device's memory. The object cannot be used afterwards."""

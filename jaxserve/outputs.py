@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, overload
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, overload
 
 import numpy as np
 
@@ -39,7 +40,9 @@ class Logprobs(Sequence[dict[int, Logprob] | None]):
         table: np.ndarray,  # [positions, table_width(top)]; rank 0 marks a position with no score
         decode: Callable[[int], str] | None = None,
     ) -> None:
-        self._token_ids, self._table, self._decode = token_ids, table, decode
+        self._token_ids = token_ids
+        self._table = table
+        self._decode = decode
 
     @property
     def values(self) -> np.ndarray:
@@ -62,17 +65,15 @@ class Logprobs(Sequence[dict[int, Logprob] | None]):
         if isinstance(index, slice):
             return Logprobs(self._token_ids[index], self._table[index], self._decode)
         row = self._table[index]
-        (logprob, *top_logprobs), (rank, *top_ids) = (
-            row[::2].view(np.float32).tolist(),
-            row[1::2].tolist(),
-        )
+        logprob, *top_logprobs = row[::2].view(np.float32).tolist()
+        rank, *top_ids = row[1::2].tolist()
         if rank == 0:
             return None
         token = int(self._token_ids[index])
         entry = {token: self._logprob(token, logprob, rank)}
-        for place, (other, value) in enumerate(zip(top_ids, top_logprobs, strict=True), start=1):
+        for other_rank, (other, value) in enumerate(zip(top_ids, top_logprobs, strict=True), 1):
             if other != token and value > -np.inf:
-                entry[other] = self._logprob(other, value, place)
+                entry[other] = self._logprob(other, value, other_rank)
         return entry
 
     def _logprob(self, token: int, value: float, rank: int) -> Logprob:
@@ -174,3 +175,31 @@ class Stats:
     prompt_tokens_cached: int
     generated_tokens: int
     steps: int
+
+
+@dataclass
+class Histogram:
+    """Durations in seconds. `counts[i]` are above `BOUNDS[i - 1]` and at most `BOUNDS[i]`."""
+
+    BOUNDS: ClassVar[tuple[float, ...]] = (
+        0.002, 0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300,
+    )  # fmt: skip
+
+    counts: list[int] = field(default_factory=lambda: [0] * (len(Histogram.BOUNDS) + 1))
+    sum: float = 0.0
+
+    def add(self, seconds: float, count: int = 1) -> None:
+        self.counts[bisect.bisect_left(self.BOUNDS, seconds)] += count
+        self.sum += seconds * count
+
+    def copy(self) -> Histogram:
+        return Histogram(list(self.counts), self.sum)
+
+
+@dataclass
+class Metrics:
+    """An `AsyncLLM` as of its latest step. The histograms leave out beam searches."""
+
+    stats: Stats
+    time_to_first_token: Histogram
+    inter_token_latency: Histogram

@@ -34,7 +34,7 @@ def build_app(service: Service) -> FastAPI:
     for kind in (*errors.EXPECTED, Exception):
         app.add_exception_handler(kind, _refuse)
     registry = CollectorRegistry()
-    registry.register(EngineMetrics(service.thread))
+    registry.register(EngineMetrics(service.llm))
 
     @app.post("/v1/completions")
     async def completions(body: CompletionBody, request: Request) -> Response:

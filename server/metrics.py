@@ -1,4 +1,4 @@
-"""Prometheus metrics, read from what the engine's thread last published: a scrape never waits."""
+"""Prometheus metrics, read from what the engine last published: a scrape never waits."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jaxserve.engine.thread import EngineThread, Histogram
+from jaxserve.async_llm import AsyncLLM
+from jaxserve.outputs import Histogram
 
 # The field of `Stats`, the metric's name, and its help text.
 _GAUGES = [
@@ -31,18 +32,20 @@ _COUNTERS = [
 
 
 class EngineMetrics(Collector):
-    def __init__(self, thread: EngineThread) -> None:
-        self.thread = thread
+    def __init__(self, llm: AsyncLLM) -> None:
+        self.llm = llm
 
     def collect(self) -> Iterator[Metric]:
-        stats = self.thread.stats
+        metrics = self.llm.metrics()
+        stats = metrics.stats
         for kind, table in ((Gauge, _GAUGES), (Counter, _COUNTERS)):
             for field, name, text in table:
                 yield kind(f"jaxserve:{name}", text, getattr(stats, field))
         share = stats.pages_in_use / max(stats.pages_total, 1)
         yield Gauge("jaxserve:kv_cache_usage_perc", "Share of KV pages in use, from 0 to 1", share)
-        first, between = self.thread.first_token, self.thread.between_tokens
+        first = metrics.time_to_first_token
         yield _histogram("time_to_first_token_seconds", "From arrival to the first token", first)
+        between = metrics.inter_token_latency
         yield _histogram("inter_token_latency_seconds", "Between a request's tokens", between)
 
 

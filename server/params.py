@@ -5,7 +5,12 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from jaxserve.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
+from jaxserve.sampling_params import (
+    BeamSearchParams,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 from jaxserve.server.protocol import ChatBody, CompletionBody, GenerationBody
 from jaxserve.validation import MAX_BEAM_WIDTH, MAX_TOKENS
 
@@ -40,6 +45,7 @@ def engine_params(
         _add_completion_options(body, params)
     if body.use_beam_search:
         return _beam_params(body, params)
+    params.output_kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
     for name in ("length_penalty", "early_stopping"):
         if getattr(body, name) != GenerationBody.model_fields[name].default:
             raise ValueError(f"{name}: this needs use_beam_search=true")

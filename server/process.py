@@ -14,6 +14,7 @@ from typing import Any
 import uvicorn
 
 from jaxserve.async_llm import AsyncLLM
+from jaxserve.errors import EngineDeadError
 from jaxserve.server.app import build_app
 from jaxserve.server.service import Service
 from jaxserve.server.settings import Settings
@@ -35,7 +36,8 @@ class _Server(uvicorn.Server):
             timeout_graceful_shutdown=int(service.settings.drain_timeout) + 5,
         )
         super().__init__(config)
-        self.thread, self.settings = service.thread, service.settings
+        self.llm = service.llm
+        self.settings = service.settings
         self.failure: str | None = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -45,15 +47,20 @@ class _Server(uvicorn.Server):
             print(f"Serving {self.settings.model_names[0]} at {address}", flush=True)
 
     async def on_tick(self, counter: int) -> bool:
-        if self.thread.stuck_for() > self.settings.step_timeout:
-            self.thread.abandon("the engine is stuck in a step (--step-timeout)")
-        return await super().on_tick(counter) or self.thread.error is not None
+        await self._check_engine()
+        return await super().on_tick(counter) or self.failure is not None
+
+    async def _check_engine(self) -> None:
+        try:
+            await self.llm.check_health(self.settings.step_timeout)
+        except EngineDeadError as error:
+            self.failure = str(error)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.failure = self.thread.error
+        await self._check_engine()
         # Requests that outlast the drain get an error, rather than a connection cut in mid-reply.
         asyncio.get_running_loop().call_later(
-            self.settings.drain_timeout, self.thread.abandon, "the server is shutting down"
+            self.settings.drain_timeout, self.llm.abandon, "the server is shutting down"
         )
         await super().shutdown(sockets)
 
@@ -92,7 +99,8 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 def prepare_interpreter(service: Service) -> None:
-    if codec := service.engine.codec:
+    codec = service.llm.codec
+    if codec:
         # The first chat would otherwise import transformers, and hold up every stream meanwhile.
         hello = [{"role": "user", "content": "Hello"}]
         template = service.settings.chat_template
@@ -104,6 +112,6 @@ def prepare_interpreter(service: Service) -> None:
     # The engine's thread gives up the GIL many times a step, and by default waits up to 5 ms to
     # get it back each time.
     sys.setswitchinterval(0.0005)
-    # Or each full collection walks all that start-up made, with the device idle meanwhile.
+    # Without this, each full collection walks all that start-up made, while the device idles.
     gc.collect()
     gc.freeze()

@@ -14,8 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response, StreamingResponse
 
 from jaxserve.async_llm import AsyncLLM
-from jaxserve.engine.thread import Submission
-from jaxserve.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+from jaxserve.sampling_params import BeamSearchParams, SamplingParams
 from jaxserve.server import errors, media, tools
 from jaxserve.server.params import SAMPLING_FIELDS, engine_params
 from jaxserve.server.protocol import (
@@ -36,17 +35,19 @@ _BLOCK = 2**18
 
 class Service:
     def __init__(self, llm: AsyncLLM, settings: Settings) -> None:
-        self.llm, self.engine, self.thread, self.settings = llm, llm._engine, llm._thread, settings
-        model = self.engine.checkpoint.config
+        self.llm = llm
+        self.settings = settings
+        model = llm.model_config
         self.vocab_size = model.vocab_size
-        self.max_pixels = self.engine.config.max_image_pixels if model.vision else None
+        self.max_pixels = llm.engine_config.max_image_pixels if model.vision else None
         self.queued = 0  # sequences of the requests that are being answered
         self.created = int(time.time())
-        recommended, plain = vars(self.engine.default_params()), vars(SamplingParams())
+        recommended = vars(llm.get_default_sampling_params())
+        standard = vars(SamplingParams())
         self.defaults = {
             name: recommended[name]
             for name in SAMPLING_FIELDS
-            if settings.checkpoint_defaults and recommended[name] != plain[name]
+            if settings.checkpoint_defaults and recommended[name] != standard[name]
         }
 
     async def complete(self, body: CompletionBody, exits: ExitStack) -> Response:
@@ -57,31 +58,31 @@ class Service:
         if len(given) > MAX_PROMPTS:
             raise ValueError(f"prompt: a request may hold {MAX_PROMPTS}; got {len(given)}")
         params = engine_params(body, self.defaults, None)
-        exits.enter_context(self._places(len(given) * body.n))
+        exits.enter_context(self._reserve(len(given) * body.n))
         if isinstance(given[0], str):
             self._check_length("prompt", max(map(len, given)))
         if isinstance(given[0], str) and not body.add_special_tokens:
             given = await asyncio.to_thread(lambda: [self._codec().encode(t, False) for t in given])
         key = "prompt" if isinstance(given[0], str) else "prompt_token_ids"
-        reply = CompletionReply(body, self.settings.model_names[0], self.engine.codec)
+        reply = CompletionReply(body, self.settings.model_names[0], self.llm.codec)
         return await self._answer([{key: prompt} for prompt in given], params, reply, exits)
 
     async def chat(self, body: ChatBody, exits: ExitStack) -> Response:
         self._check_model(body.model)
         params = engine_params(body, self.defaults, tools.forced_schema(body))
-        exits.enter_context(self._places(body.n))
-        reply = ChatReply(body, self.settings.model_names[0], self.engine.codec)
+        exits.enter_context(self._reserve(body.n))
+        reply = ChatReply(body, self.settings.model_names[0], self.llm.codec)
         return await self._answer([await self._chat_prompt(body)], params, reply, exits)
 
     async def tokenize(self, body: TokenizeBody, exits: ExitStack) -> Json:
         self._check_model(body.model)
-        exits.enter_context(self._places(1))
+        exits.enter_context(self._reserve(1))
         if (body.prompt is None) == (not body.messages):
             raise ValueError("prompt: send either this or messages")
         if body.prompt is None:
             if "add_special_tokens" in body.model_fields_set and body.add_special_tokens:
                 raise ValueError("add_special_tokens: with messages, the template writes them")
-            ids = await asyncio.to_thread(self._expanded, await self._chat_prompt(body))
+            ids = await self._expanded(await self._chat_prompt(body))
         else:
             for name, field in Conversation.model_fields.items():
                 if getattr(body, name) != field.default:
@@ -90,15 +91,13 @@ class Service:
             ids = await asyncio.to_thread(
                 self._codec().encode, body.prompt, body.add_special_tokens
             )
-        return {"count": len(ids), "max_model_len": self.engine.max_model_len, "tokens": ids}
+        return {"count": len(ids), "max_model_len": self.llm.max_model_len, "tokens": ids}
 
-    def _expanded(self, prompt: Json) -> list[int]:
+    async def _expanded(self, prompt: Json) -> list[int]:
         """The ids that the model reads: a template writes one for an image, which takes many."""
         if "multi_modal_data" not in prompt:
-            return list(prompt["prompt_token_ids"])
-        # With a seed of its own, it leaves the engine's sequence of seeds alone.
-        (request,) = self.engine.prepare([prompt], [SamplingParams(seed=0)])
-        return request.prompt.tokens.tolist()
+            return list(prompt["prompt_token_ids"])  # it may be longer than max_model_len
+        return await self.llm.tokenize(prompt)
 
     def detokenize(self, body: DetokenizeBody) -> Json:
         self._check_model(body.model)
@@ -107,7 +106,7 @@ class Service:
 
     def models(self) -> list[Json]:
         common = {"object": "model", "created": self.created, "owned_by": "jaxserve"}
-        sizes = {"max_model_len": self.engine.max_model_len, "vocab_size": self.vocab_size}
+        sizes = {"max_model_len": self.llm.max_model_len, "vocab_size": self.vocab_size}
         return [{"id": name, **common, **sizes} for name in self.settings.model_names]
 
     def model(self, name: str) -> Json:
@@ -121,18 +120,20 @@ class Service:
 
     def _check_length(self, field: str, characters: int) -> None:
         """Tokenizing takes far more memory than the text, so a hopeless one is refused unread."""
-        if characters > (limit := max(2**20, 64 * self.engine.max_model_len)):
+        limit = max(2**20, 64 * self.llm.max_model_len)
+        if characters > limit:
             raise ValueError(f"{field} may be {limit} characters long; got {characters}")
 
     def _codec(self) -> Codec:
-        if self.engine.codec is None:
+        if self.llm.codec is None:
             raise ValueError("this server runs without a tokenizer, and takes only token ids")
-        return self.engine.codec
+        return self.llm.codec
 
     @contextmanager
-    def _places(self, count: int) -> Iterator[None]:
+    def _reserve(self, count: int) -> Iterator[None]:
         """Held until the reply has been sent, so that slow readers count against the limit."""
-        count, limit = max(count, 1), self.settings.max_queued_sequences
+        count = max(count, 1)
+        limit = self.settings.max_queued_sequences
         if count > limit:
             raise ValueError(f"n: a request may ask for {limit} choices in all; got {count}")
         if self.queued + count > limit:
@@ -172,12 +173,11 @@ class Service:
             prompts = [{**prompt, "cache_salt": body.cache_salt} for prompt in prompts]
         if self.settings.log_requests:
             logger.info("%s: %r with %r", reply.head["id"], prompts, params)
-        kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
-        outputs = await self.llm._submit(prompts, params, kind, exits)
+        outputs = exits.enter_context(await self.llm.submit(prompts, params))
         if body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(_events(outputs, reply), 200, headers, "text/event-stream")
-        pieces = reply.whole({place: output async for place, output in outputs})
+        pieces = reply.whole({index: output async for index, output in outputs})
         first = await asyncio.to_thread(_next_block, pieces)
         if len(first) < _BLOCK:
             return Response(first, media_type="application/json")
@@ -186,10 +186,10 @@ class Service:
         )
 
 
-async def _events(outputs: Submission, reply: Reply) -> AsyncIterator[str]:
+async def _events(outputs: AsyncIterator[tuple[int, Any]], reply: Reply) -> AsyncIterator[str]:
     try:
-        async for place, output in outputs:
-            chunks = reply.chunks(place, output)
+        async for index, output in outputs:
+            chunks = reply.chunks(index, output)
             if reply.is_small(output):
                 yield "".join(chunks)
             else:

@@ -4,13 +4,12 @@ import gc
 import io
 import threading
 import weakref
-from itertools import chain
 
 import pytest
 
 from jaxserve import AsyncLLM, BeamSearchParams, RequestOutputKind, SamplingParams
 from jaxserve.cli import main
-from jaxserve.engine import thread as engine_thread
+from jaxserve.engine import pacing
 from jaxserve.engine.delivery import Delivery
 from jaxserve.errors import EngineDeadError, EngineError
 from tests.engines import TIGHT
@@ -133,9 +132,11 @@ def test_abort_does_not_mistake_a_label_for_the_engines_own_id(llm, steps):
         await steps(10)
         return [(await task)[-1].outputs[0].finish_reason for task in (spared, doomed)]
 
-    timed = sum(llm._thread.first_token.counts)
+    timed = sum(llm.metrics().time_to_first_token.counts)
     assert asyncio.run(scenario()) == ["length", "abort"]
-    assert sum(llm._thread.first_token.counts) == timed + 1  # the other had no first token
+    assert (
+        sum(llm.metrics().time_to_first_token.counts) == timed + 1
+    )  # the other had no first token
 
 
 def test_cancelling_one_of_two_with_the_same_id_spares_the_other(llm, steps):
@@ -175,22 +176,91 @@ def test_under_load_tokens_come_in_groups_and_none_is_lost(llm, monkeypatch):
         return [[o.outputs[0].token_ids for o in s] for s in await asyncio.gather(*streams)]
 
     free = asyncio.run(crowd())
-    monkeypatch.setattr(engine_thread, "OUTPUTS_PER_SECOND", 0)
-    monkeypatch.setattr(engine_thread, "_BURST", 0)
+    for limit in ("READERS_SHARE", "MIN_OUTPUTS_PER_SECOND", "MAX_SAVED_OUTPUTS"):
+        monkeypatch.setattr(pacing, limit, 0)
     for groups, expected in zip(asyncio.run(crowd()), free, strict=True):
         assert [len(group) for group in groups] == [1, 13]
         assert [t for group in groups for t in group] == [t for group in expected for t in group]
 
 
-def test_steps_of_several_tokens_stream_and_are_timed_by_the_token(llm, tiny_checkpoint):
-    def groups(llm):
-        outputs = asyncio.run(collect(llm.generate("a", exactly(30), delta=True)))
-        return [output.outputs[0].token_ids for output in outputs]
+def test_a_stream_gets_each_token_in_its_own_step_and_is_timed_by_the_token(llm, steps):
+    async def scenario():
+        stream = llm.generate("a", exactly(12), delta=True)
+        reader = await admitted(llm, 1, collect(stream))
+        while (await llm.stats()).requests:
+            await steps(1)
+        return [len(output.outputs[0].token_ids) for output in await reader]
 
-    with AsyncLLM(tiny_checkpoint, **OPTIONS, decode_steps=8) as fast:
-        assert list(chain(*groups(fast))) == list(chain(*groups(llm)))
-        assert fast._thread.stats.steps < 15
-        assert 30 - 8 <= sum(fast._thread.between_tokens.counts) < 30
+    before = llm.metrics()
+    assert asyncio.run(scenario()) == [1] * 12
+    after = llm.metrics()
+    assert sum(after.inter_token_latency.counts) - sum(before.inter_token_latency.counts) == 11
+    assert after.stats.generated_tokens - before.stats.generated_tokens == 12
+    assert after.stats.requests == 0
+
+
+@pytest.mark.parametrize(
+    "seconds_an_output, rate", [(20e-6, 25_000), (100e-6, 5000), (0.01, 3000)], ids=str
+)
+def test_readers_get_half_of_the_time_and_never_less_than_the_floor(seconds_an_output, rate):
+    pacer = pacing.Pacer(now=0)
+    pacer.allowance = 0
+    pacer.record(60, 60 * seconds_an_output)
+    pacer.refill(now=0.008)
+    assert pacer.allowance == pytest.approx(0.008 * rate)
+
+
+def test_submit_takes_all_prompts_or_none_and_leaving_ends_them(llm, steps):
+    async def scenario():
+        for prompts, params, cause in [
+            (["a", ""], exactly(3), "prompt 1"),
+            ("a", exactly(3), "prompts"),
+            (["a"], None, "params"),
+        ]:
+            with pytest.raises(ValueError, match=cause):
+                await llm.submit(prompts, params)
+        with await llm.submit(["a", "b"], exactly(50)) as left:
+            assert (await llm.stats()).requests == 2
+        assert (await llm.stats()).requests == 0
+        assert await collect(left) == []
+
+        params = exactly(3, output_kind=RequestOutputKind.FINAL_ONLY)
+        with await llm.submit(["a", "b", "a"], params, "mine") as outputs:
+            await steps(20)
+            found = {index: (o.prompt, o.request_id) for index, o in await collect(outputs)}
+        assert found == {0: ("a", "mine"), 1: ("b", "mine"), 2: ("a", "mine")}
+
+    asyncio.run(scenario())
+
+
+def test_it_describes_its_model_as_an_llm_does(llm, tight_llm):
+    assert llm.engine_config == tight_llm.engine_config
+    assert llm.model_config == tight_llm.model_config
+    assert llm.max_model_len == tight_llm.max_model_len == 128
+    assert llm.get_default_sampling_params() == tight_llm.get_default_sampling_params()
+    shapes = {name: tensor.shape for name, tensor in tight_llm.get_weights().items()}
+    assert llm.get_weight_shapes() == shapes
+    ids = asyncio.run(llm.tokenize("Hello world"))
+    assert ids == llm.codec.encode("Hello world") == llm.get_tokenizer().encode("Hello world")
+
+
+def test_a_stuck_engine_is_abandoned_by_a_health_check(tiny_checkpoint, monkeypatch):
+    async def scenario(llm):
+        llm._thread.paused = True
+        waiter = await admitted(llm, 1, collect(llm.generate("a")))
+        monkeypatch.setattr(llm._thread, "stuck_for", lambda: 10.0)
+        await llm.check_health()
+        await llm.check_health(step_timeout=11)
+        with pytest.raises(ValueError, match="step_timeout"):
+            await llm.check_health(step_timeout=0)
+        with pytest.raises(ValueError, match="reason"):
+            llm.abandon("")
+        for call in (llm.check_health(step_timeout=9), waiter):
+            with pytest.raises(EngineDeadError, match="stuck"):
+                await call
+
+    with AsyncLLM(tiny_checkpoint, **OPTIONS) as llm:
+        asyncio.run(scenario(llm))
 
 
 def test_a_failed_step_reaches_every_waiter(llm, steps, monkeypatch):

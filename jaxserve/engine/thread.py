@@ -1,93 +1,38 @@
-"""The thread that steps an engine for asyncio callers, and the hand-over between the two.
+"""The thread that steps an engine for asyncio callers.
 
-Both sides need the GIL, and the device idles whenever this thread waits for it. So a step wakes an
-event loop once, however many streams it feeds, and under load a stream gets its tokens in groups.
+It shares the GIL with their event loops, and the device idles if it waits for the GIL too long.
+So a step wakes an event loop once, however many streams it feeds, and a `Pacer` limits the outputs.
 """
 
 from __future__ import annotations
 
-import asyncio
-import bisect
 import contextlib
 import logging
 import os
 import queue
 import threading
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from jaxserve.core.request import Request
 from jaxserve.engine.delivery import Delivery
 from jaxserve.engine.engine import Engine
+from jaxserve.engine.pacing import Pacer
+from jaxserve.engine.submission import Message, Output, Submission, send
 from jaxserve.errors import EngineDeadError, EngineError
+from jaxserve.outputs import Histogram
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# Shared by all streams. A request's first and last outputs never wait for their turn.
-OUTPUTS_PER_SECOND = 3000
-_BURST = 100
 
-
-class Histogram:
-    """Durations in seconds, counted in bulk: most requests of a step have waited equally long."""
-
-    BOUNDS = (0.002, 0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-
-    def __init__(self) -> None:
-        self.counts = [0] * (len(self.BOUNDS) + 1)
-        self.sum = 0.0
-
-    def add(self, seconds: float, count: int = 1) -> None:
-        self.counts[bisect.bisect_left(self.BOUNDS, seconds)] += count
-        self.sum += seconds * count
-
-
-class Submission:
-    """Requests that arrived together. Iterating gives (place of the prompt, its output).
-
-    An output is made only when the reader has asked for one, or its request has ended. What a slow
-    reader has not taken stays in the request, as token ids.
-    """
-
-    def __init__(self, requests: list[Request], label: str | None) -> None:
-        self.requests, self.label = requests, label
-        self.loop = asyncio.get_running_loop()
-        self.unfinished = len(requests)
-        self.hungry = True  # set by the reader, cleared by the engine's thread
-        self.news: dict[Request, None] = {}  # the engine's thread alone touches this
-        self._inbox: deque[tuple[int, Any, bool] | EngineError] = deque()
-        self._waiter: asyncio.Future[None] | None = None
-
-    def id_of(self, request: Request) -> str:
-        """The id that the caller knows it by. The engine's own may equal another caller's label."""
-        return request.id if self.label is None else self.label
-
-    def __aiter__(self) -> Submission:
-        return self
-
-    async def __anext__(self) -> tuple[int, Any]:
-        if not self.unfinished:
-            raise StopAsyncIteration
-        while not self._inbox:
-            self._waiter, self.hungry = self.loop.create_future(), True
-            await self._waiter
-        item = self._inbox.popleft()
-        if isinstance(item, EngineError):
-            self.unfinished = 0
-            raise item
-        place, output, last = item
-        self.unfinished -= last
-        return place, output
-
-    def receive(self, item: tuple[int, Any, bool] | EngineError) -> None:
-        self._inbox.append(item)
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+class _Call(NamedTuple):
+    function: Callable[[], Any]
+    future: Future[Any]
 
 
 @dataclass(slots=True)
@@ -96,38 +41,40 @@ class _Reader:
 
     submission: Submission
     delivery: Delivery
-    place: int
+    prompt_index: int
     since: float  # its arrival, then its latest token
     started: bool = False
     tokens: int = 0  # of its longest sample
-
-
-Parcel = tuple[Submission, "tuple[int, Any, bool] | EngineError"]
 
 
 class EngineThread:
     """Owns an engine. Other threads reach it only through `post`."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.stats = engine, engine.stats()
+        self.engine = engine
         self.paused = False
-        self.first_token, self.between_tokens = Histogram(), Histogram()
         self.error: str | None = None  # why it has stopped
-        self._working_since: float | None = None
+        # Published after each step, for any thread to read.
+        self.stats = engine.stats()
+        self.first_token = Histogram()
+        self.between_tokens = Histogram()
+
         self._readers: dict[Request, _Reader] = {}
-        self._due: dict[Submission, None] = {}  # those with news, longest wait first
-        self._allowance, self._allowed_at = float(_BURST), time.monotonic()
-        self._mailbox: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
-        self._mailbox = queue.SimpleQueue()
-        self._calling: Future[Any] = Future()
-        self._lock, self._pid = threading.Lock(), os.getpid()
+        # The streams that have undelivered tokens, by submission, longest wait first.
+        self._due: dict[Submission, dict[Request, None]] = {}
+        self._pacer = Pacer(time.monotonic())
+        self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+        self._current_call: Future[Any] = Future()
+        self._working_since: float | None = None
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="jaxserve-engine", daemon=True)
         self._thread.start()
 
     # From any thread
 
-    def post(self, call: Callable[[], T]) -> Future[T]:
-        """Runs `call` between two steps. Calls run in the order in which they were posted."""
+    def post(self, function: Callable[[], T]) -> Future[T]:
+        """Runs `function` between two steps. Calls run in the order in which they were posted."""
         if os.getpid() != self._pid:
             raise EngineError("the engine cannot be used in a forked child; use the spawn method")
         future: Future[T] = Future()
@@ -135,7 +82,7 @@ class EngineThread:
             if self.error:
                 future.set_exception(EngineDeadError(self.error))
             else:
-                self._mailbox.put((call, future))
+                self._calls.put(_Call(function, future))
         return future
 
     def stuck_for(self) -> float:
@@ -148,29 +95,30 @@ class EngineThread:
         with self._lock:
             if self.error:
                 return
-            self.error, waiting = reason, [self._calling]
-            while not self._mailbox.empty():
-                if letter := _take(self._mailbox, wait=False):
-                    waiting.append(letter[1])
-            self._mailbox.put(None)
+            self.error = reason
+            waiting = [self._current_call]
+            while call := self._next_call(wait=False):
+                waiting.append(call.future)
+            self._calls.put(None)  # wakes the thread if it is idle
         for future in waiting:
             _settle(future.set_exception, EngineDeadError(reason))
         submissions = {reader.submission for reader in self._readers.copy().values()}
-        _send((submission, EngineDeadError(reason)) for submission in submissions)
+        send((submission, EngineDeadError(reason)) for submission in submissions)
 
     def close(self) -> None:
-        if os.getpid() == self._pid:
-            self.abandon("the engine is closed")
-            if threading.current_thread() is not self._thread:
-                self._thread.join(timeout=60)
+        if os.getpid() != self._pid:
+            return
+        self.abandon("the engine is closed")
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout=60)
 
     # On the engine's thread
 
     def add(self, submission: Submission, arrival: float) -> None:
         self.engine.add(submission.requests)
-        for place, request in enumerate(submission.requests):
+        for index, request in enumerate(submission.requests):
             delivery = self.engine.delivery(request, submission.id_of(request))
-            self._readers[request] = _Reader(submission, delivery, place, arrival)
+            self._readers[request] = _Reader(submission, delivery, index, arrival)
 
     def drop(self, submission: Submission) -> None:
         """Ends the requests of a reader that has gone."""
@@ -181,13 +129,22 @@ class EngineThread:
 
     def abort(self, request_ids: list[str]) -> None:
         for request, reader in self._readers.items():
-            if reader.submission.id_of(request) in request_ids:
+            if reader.delivery.request_id in request_ids:
                 self.engine.abort(request)
+
+    def pause(self, abort: bool) -> None:
+        if abort and not self.paused:
+            for request in self._readers:
+                self.engine.abort(request)
+        self.paused = True
+
+    def resume(self) -> None:
+        self.paused = False
 
     def _run(self) -> None:
         try:
             while not self.error:
-                self._open_mail()
+                self._run_calls()
                 if self.engine.busy and not self.paused and not self.error:
                     self._step()
                 if self.engine.readiness.dead:
@@ -198,122 +155,119 @@ class EngineThread:
         finally:
             self.engine.close()
 
-    def _open_mail(self) -> None:
+    def _next_call(self, wait: bool) -> _Call | None:
+        try:
+            return self._calls.get(wait)
+        except queue.Empty:
+            return None
+
+    def _run_calls(self) -> None:
         self._working_since = None
-        letter = _take(self._mailbox, wait=self.paused or not self.engine.busy)
+        call = self._next_call(wait=self.paused or not self.engine.busy)
         self._working_since = time.monotonic()
-        if not letter:
+        if call is None:
             return
         # Only what is already there, so that a flood of arrivals cannot hold up the steps.
-        for remaining in reversed(range(self._mailbox.qsize() + 1)):
-            call, self._calling = letter
-            if self._calling.set_running_or_notify_cancel():
-                try:
-                    _settle(self._calling.set_result, call())
-                except Exception as error:
-                    _settle(self._calling.set_exception, error)
-            if not remaining or not (letter := _take(self._mailbox, wait=False)):
+        queued = self._calls.qsize()
+        self._run_call(call)
+        for _ in range(queued):
+            call = self._next_call(wait=False)
+            if call is None:
                 break
-        self._calling = Future()
+            self._run_call(call)
+        self._current_call = Future()
         # Any call may have ended requests.
         self._deliver([request for request in self._readers if request.finished])
+
+    def _run_call(self, call: _Call) -> None:
+        self._current_call = call.future
+        if not call.future.set_running_or_notify_cancel():
+            return
+        try:
+            _settle(call.future.set_result, call.function())
+        except Exception as error:
+            _settle(call.future.set_exception, error)
 
     def _step(self) -> None:
         try:
             changed = self.engine.step()
         except Exception as error:
             logger.exception("A step failed")
-            if self.engine.readiness.dead:
-                self.abandon(f"a step failed and the engine could not be rebuilt: {error!r}")
-                return
-            failed = {reader.submission for reader in self._readers.values()}
-            for submission in failed:
-                self.drop(submission)
-            self.stats = self.engine.stats()
-            _send((submission, EngineError(f"a step failed: {error!r}")) for submission in failed)
+            self._fail_readers(error)
         else:
             self._deliver(changed)
 
+    def _fail_readers(self, error: Exception) -> None:
+        if self.engine.readiness.dead:
+            self.abandon(f"a step failed and the engine could not be rebuilt: {error!r}")
+            return
+        failed = {reader.submission for reader in self._readers.values()}
+        for submission in failed:
+            self.drop(submission)
+        self.stats = self.engine.stats()
+        send((submission, EngineError(f"a step failed: {error!r}")) for submission in failed)
+
     def _deliver(self, changed: list[Request]) -> None:
-        self.stats, now = self.engine.stats(), time.monotonic()
-        urgent, waits = [], []
+        now = time.monotonic()
+        changed = [request for request in changed if request in self._readers]
+        finished = [request for request in changed if request.finished]
+        self.stats = self.engine.stats(requests=len(self._readers) - len(finished))
+
+        # A request's first and last outputs never wait for their turn.
+        urgent = []
         for request in changed:
-            if (reader := self._readers.get(request)) is None:
-                continue
-            streams = reader.delivery.streams
-            if request.finished or (streams and not reader.started):
+            reader = self._readers[request]
+            if request.finished or (reader.delivery.streams and not reader.started):
                 urgent.append(request)
-            elif streams:
-                reader.submission.news[request] = self._due[reader.submission] = None
+                self._due.get(reader.submission, {}).pop(request, None)
+            elif reader.delivery.streams:
+                self._due.setdefault(reader.submission, {})[request] = None
+        self._time_tokens(changed, now)
+
+        messages = [self._message(request) for request in urgent + self._take_turns(now)]
+        for submission in send(messages, self._pacer.record):
+            self.drop(submission)
+        for request in finished:  # only now, so that a failure above still finds its reader
+            self._readers.pop(request, None)
+
+    def _time_tokens(self, changed: list[Request], now: float) -> None:
+        waits = []
+        for request in changed:
+            reader = self._readers[request]
             tokens = max([len(sample.output) for sample in request.sequences])
             if reader.started:
                 waits.append((reader.since, tokens - reader.tokens))
             elif tokens and not request.beams:
                 self.first_token.add(now - reader.since)
-            reader.since, reader.started, reader.tokens = now, True, tokens
-        for (since, new), count in Counter(waits).items():
-            if new:  # a step may bring several tokens, which then share its time
-                self.between_tokens.add((now - since) / new, count * new)
-
-        parcels = [self._parcel(request) for request in urgent]
-        parcels += map(self._parcel, self._take_turns(now))
-        for submission in _send(parcels):
-            self.drop(submission)
-        for request in urgent:
-            if request.finished:  # only now, so that a failure above still finds its reader
-                self._readers.pop(request, None)
+            reader.since = now
+            reader.started = True
+            reader.tokens = tokens
+        # Most requests of a step have waited equally long, so they are counted in bulk.
+        for (since, new_tokens), count in Counter(waits).items():
+            if new_tokens:
+                self.between_tokens.add((now - since) / new_tokens, count * new_tokens)
 
     def _take_turns(self, now: float) -> list[Request]:
-        """The requests whose news goes out in this step."""
-        earned = (now - self._allowed_at) * OUTPUTS_PER_SECOND
-        self._allowance = min(self._allowance + earned, max(earned, _BURST))
-        self._allowed_at = now
+        """The streams whose new tokens go out in this step."""
+        self._pacer.refill(now)
         chosen: list[Request] = []
-        for submission in list(self._due):
-            if self._allowance <= 0:
-                break
-            if submission.hungry or not submission.news:
+        for submission, requests in list(self._due.items()):
+            if not requests:
                 del self._due[submission]
-                if submission.news:
-                    submission.hungry = False
-                    self._allowance -= len(submission.news)
-                    chosen.extend(submission.news)
+            elif submission.wants_output and self._pacer.allowance > 0:
+                del self._due[submission]
+                submission.wants_output = False
+                self._pacer.allowance -= len(requests)
+                chosen += requests
         return chosen
 
-    def _parcel(self, request: Request) -> Parcel:
+    def _message(self, request: Request) -> Message:
         reader = self._readers[request]
-        submission = reader.submission
-        submission.news.pop(request, None)
-        output = self.engine.beam_output(request) if request.beams else reader.delivery.output()
-        return submission, (reader.place, output, request.finished)
-
-
-def _take(mailbox: queue.SimpleQueue[T | None], wait: bool) -> T | None:
-    try:
-        return mailbox.get(wait)
-    except queue.Empty:
-        return None
+        value = self.engine.beam_output(request) if request.beams else reader.delivery.output()
+        return reader.submission, Output(reader.prompt_index, value, request.finished)
 
 
 def _settle(settle: Callable[[Any], None], outcome: Any) -> None:
     """`abandon`, the caller and the call itself race to end a future. The first wins."""
     with contextlib.suppress(InvalidStateError):
         settle(outcome)
-
-
-def _send(parcels: Iterable[Parcel]) -> list[Submission]:
-    """Wakes each event loop once. Returns the submissions whose loop has closed."""
-    by_loop, orphans = defaultdict(list), []
-    for parcel in parcels:
-        by_loop[parcel[0].loop].append(parcel)
-    for loop, batch in by_loop.items():
-        try:
-            loop.call_soon_threadsafe(_hand_out, batch)
-        except RuntimeError:
-            orphans += [submission for submission, _ in batch]
-    return orphans
-
-
-def _hand_out(parcels: list[Parcel]) -> None:
-    for submission, item in parcels:
-        submission.receive(item)

@@ -31,9 +31,7 @@ class Replica:
 
     async def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
-        if self.service.thread.stuck_for() > self.service.settings.step_timeout:
-            self.service.thread.abandon("the engine is stuck in a step (--step-timeout)")
-        await self.service.llm.check_health()
+        await self.service.llm.check_health(self.service.settings.step_timeout)
 
 
 def _stay_on_loopback() -> None:

@@ -62,7 +62,7 @@ class Rollouts:
 
     def _pooled(self, inputs: list[Any], rank: int) -> tuple[list[Any], slice]:
         """The prompts of all the ranks that share this engine, and which of them are this one's."""
-        config = self.llm._engine.config
+        config = self.llm.engine_config
         if not config.spans_processes:
             return inputs, slice(None)
         size = config.tensor_parallel_size
@@ -91,7 +91,7 @@ class Rollouts:
             stop_token_ids=list(trainer.eos_token_ids),
         )
         params = SamplingParams(**settings | self.sampling, logprobs=0)
-        if params.temperature != 1 and self.llm._engine.config.logprobs_mode == "raw_logprobs":
+        if params.temperature != 1 and self.llm.engine_config.logprobs_mode == "raw_logprobs":
             raise ValueError(
                 f"TRL compares logprobs at temperature={params.temperature}; "
                 'build the LLM with logprobs_mode="temperature_logprobs"'
