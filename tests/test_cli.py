@@ -98,6 +98,25 @@ def test_bench_writes_a_figure_for_each_workload(run, tiny_checkpoint, tmp_path)
     assert all(figure["tokens"] > 0 for figure in figures)
 
 
+def test_bench_runs_ragged_mixed_and_arriving_work(run, tiny_checkpoint, tmp_path):
+    names = ["tail", "mixed", "schema", "agent", "serve"]
+    flags = ["--shrink=128", "--passes=1", "--out", tmp_path / "figures", "--only", ",".join(names)]
+    printed = run("bench", tiny_checkpoint, *ENGINE, *flags)
+    lines = map(json.loads, (tmp_path / "figures").read_text().splitlines())
+    figures = {figure["name"]: figure for figure in lines}
+    assert list(figures) == names and all(figure["tokens"] > 0 for figure in figures.values())
+    assert (figures["agent"]["tokens"], figures["serve"]["tokens"]) == (256 * 5, 2)
+    for wait in ("first_token", "between_chunks", "time_per_token"):
+        assert figures["serve"][f"{wait}_ms"].keys() == {"p50", "p90", "p99"}
+    assert "first token, ms" in printed
+
+
+def test_bench_says_why_it_skips_a_workload(run, tiny_checkpoint):
+    flags = ["--skip-tokenizer-init", "--shrink=16", "--only=schema,tail"]
+    printed = run("bench", tiny_checkpoint, *ENGINE, *flags)
+    assert "needs a tokenizer" in printed and "needs max_model_len=272" in printed
+
+
 def test_bench_refuses_a_model_beside_a_url(capsys):
     with pytest.raises(SystemExit) as exit:
         main(["bench", "some/model", "--url", "unused"])

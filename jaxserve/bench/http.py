@@ -11,9 +11,8 @@ from typing import Any
 import aiohttp
 import numpy as np
 
+from jaxserve.bench import waits
 from jaxserve.bench.workloads import mixed_lengths
-
-PERCENTILES = (50, 90, 99)
 
 
 @dataclass
@@ -64,10 +63,7 @@ def describe(figures: dict[str, Any]) -> str:
         f"{'throughput':<22} {figures['best_per_s']:>9,} tokens/s  "
         f"({figures['tokens']:,} in {min(figures['seconds']):.2f} s)"
     ]
-    for name in ("first_token", "between_tokens", "between_chunks"):
-        cells = (f"{label} {value:,.1f}" for label, value in figures[f"{name}_ms"].items())
-        lines.append(f"{name.replace('_', ' ') + ', ms':<22} {'   '.join(cells)}")
-    return "\n".join(lines)
+    return "\n".join(lines + waits.describe(figures))
 
 
 def _bodies(model: dict[str, Any], count: int, divisor: int) -> list[bytes]:
@@ -137,9 +133,5 @@ def _figures(model: str, results: list[tuple[float, _Seen]]) -> dict[str, Any]:
         "seconds": [round(elapsed, 4) for elapsed, _ in results],
         "best_per_s": round(seen.tokens / seconds),
     }
-    for name in ("first_token", "between_tokens", "between_chunks"):
-        times = getattr(seen, name)
-        figures[f"{name}_ms"] = {
-            f"p{p}": round(1000 * float(np.percentile(times, p)), 2) for p in PERCENTILES if times
-        }
-    return figures
+    names = ("first_token", "between_tokens", "between_chunks")
+    return figures | waits.percentiles({name: getattr(seen, name) for name in names})

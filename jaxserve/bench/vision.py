@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
-from jaxserve.bench.workloads import Run
+from jaxserve.bench.workloads import Outcome, Run, Workload
 from jaxserve.inputs import PromptType
 from jaxserve.models.towers.config import VisionConfig
 from jaxserve.sampling_params import SamplingParams
 
 NAMES = ("vision_rollout", "vision_rollout_text")
 IMAGE_SHAPE = (672, 896)  # 602,112 pixels, which are 768 tokens to Qwen
-PROMPTS, QUESTION_TOKENS, OUTPUT_TOKENS = 32, 64, 512
+PROMPTS = 32
+QUESTION_TOKENS = 64
+OUTPUT_TOKENS = 512
 
 
-def vision_workloads(full: Run, tower: VisionConfig) -> dict[str, tuple[Callable[[Run], int], int]]:
+def vision_workloads(full: Run, tower: VisionConfig) -> dict[str, Workload]:
     """In the form of `WORKLOADS`. One image is encoded here, to learn how long a prompt is."""
     banned = full.llm.get_tokenizer().convert_ids_to_tokens(list(tower.reserved_token_ids))
 
@@ -34,13 +35,15 @@ def vision_workloads(full: Run, tower: VisionConfig) -> dict[str, tuple[Callable
             OUTPUT_TOKENS, n=4, top_p=0.9, top_k=50, bad_words=banned, logprobs=0, detokenize=False
         )
 
-    length = full.read([asking(full)], SamplingParams(max_tokens=1)) * full.shrink
+    length = full.read([asking(full)], SamplingParams(max_tokens=1)).tokens * full.shrink
 
-    def with_images(run: Run) -> int:
+    def with_images(run: Run) -> Outcome:
         return run.generated([asking(run) for _ in range(PROMPTS)], params(run))
 
-    def with_text(run: Run) -> int:
+    def with_text(run: Run) -> Outcome:
         return run.generated(run.prompts(PROMPTS, length), params(run))
 
     longest = length + OUTPUT_TOKENS
-    return dict(zip(NAMES, [(with_images, longest), (with_text, longest)], strict=True))
+    return dict(
+        zip(NAMES, [Workload(with_images, longest), Workload(with_text, longest)], strict=True)
+    )

@@ -8,11 +8,12 @@ import json
 import os
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from jaxserve.bench import vision
-from jaxserve.bench.workloads import WORKLOADS, Run
+from jaxserve.bench import arrivals, vision, waits
+from jaxserve.bench.workloads import WORKLOADS, Run, Workload
 from jaxserve.cli import options
 from jaxserve.llm import LLM
 from jaxserve.models.weights.checkpoint import Checkpoint
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", nargs="?", default=options.DEFAULT_MODEL, help="hub name or folder"
     )
-    names = ", ".join([*WORKLOADS, *vision.NAMES])
+    names = ", ".join([*WORKLOADS, *arrivals.WORKLOADS, *vision.NAMES])
     parser.add_argument("--only", help=f"comma-separated, from {names}")
     parser.add_argument("--passes", type=int, default=2, help="the best one counts (default: 2)")
     parser.add_argument("--shrink", type=int, default=1, help="divide all lengths by this")
@@ -44,36 +45,65 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--requests, --concurrency and --api-key need --url")
     given = options.engine_options(args)
     model = Checkpoint.open(args.model, given.get("revision")).config
-    known = [*WORKLOADS, *(vision.NAMES if model.vision else ())]
+    workloads = WORKLOADS | arrivals.WORKLOADS
+    known = [*workloads, *(vision.NAMES if model.vision else ())]
     names = args.only.split(",") if args.only else known
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(f"--only: {unknown[0]!r} is not one of {', '.join(known)}")
-    with LLM(args.model, **{"max_model_len": min(8192, model.max_length)} | given) as llm:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"--only: {name!r} is not one of {', '.join(known)}")
+    given.setdefault("max_model_len", min(8192, model.max_length))
+    with LLM(args.model, **given) as llm:
         full = Run(llm, np.random.default_rng(0), model.vocab_size, args.shrink)
-        workloads = dict(WORKLOADS)
         if model.vision:
             full.reserved = model.vision.reserved_token_ids
             if set(names) & set(vision.NAMES):
                 workloads |= vision.vision_workloads(full, model.vision)
         for name in names:
-            workload, longest = workloads[name]
-            if full.length(longest) > llm.max_model_len:
-                print(f"{name:<18} skipped: it needs max_model_len={full.length(longest)}")
+            lacking = _lacking(name, workloads[name], full)
+            if lacking:
+                print(f"{name:<18} skipped: it needs {lacking}")
                 continue
-            workload(dataclasses.replace(full, shrink=8 * args.shrink))
-            seconds = []
-            for _ in range(args.passes):
-                start = time.perf_counter()
-                tokens = workload(full)
-                seconds.append(round(time.perf_counter() - start, 4))
-            rate = round(tokens / min(seconds))
-            print(
-                f"{name:<18} {rate:>9,} tokens/s  ({tokens:,} in {min(seconds):.2f} s)", flush=True
-            )
-            if args.out:
-                figure = dict(name=name, tokens=tokens, seconds=seconds, best_per_s=rate)
-                with args.out.open("a") as file:
-                    print(json.dumps({"model": args.model, **figure}), file=file)
+            figures = _measure(workloads[name], full, args.passes)
+            print(_describe(name, figures), flush=True)
+            _save({"model": args.model, "name": name, **figures}, args.out)
+
+
+def _lacking(name: str, workload: Workload, full: Run) -> str | None:
+    """What this engine would need to run the workload."""
+    config = full.llm.engine_config
+    if full.length(workload.longest) > full.llm.max_model_len:
+        return f"max_model_len={full.length(workload.longest)}"
+    if name in ("rollout_bad_words", "mixed", "schema") and config.skip_tokenizer_init:
+        return "a tokenizer"
+    if name == "mixed" and config.max_logprobs < 5:
+        return "max_logprobs=5"
+    if name in arrivals.WORKLOADS and config.spans_processes:
+        return "one process to drive all the devices"
+    return None
+
+
+def _measure(workload: Workload, full: Run, passes: int) -> dict[str, Any]:
+    """Warms up on a smaller run, and gives the figures of the fastest pass."""
+    workload.run(dataclasses.replace(full, shrink=8 * full.shrink))
+    outcomes = []
+    seconds = []
+    for _ in range(passes):
+        start = time.perf_counter()
+        outcomes.append(workload.run(full))
+        seconds.append(time.perf_counter() - start)
+    best = max(range(passes), key=lambda index: outcomes[index].tokens / seconds[index])
+    return {
+        "tokens": outcomes[best].tokens,
+        "seconds": [round(elapsed, 4) for elapsed in seconds],
+        "best_per_s": round(outcomes[best].tokens / seconds[best]),
+        **waits.percentiles(outcomes[best].waits),
+    }
+
+
+def _describe(name: str, figures: dict[str, Any]) -> str:
+    work = f"{figures['tokens']:,} in {min(figures['seconds']):.2f} s"
+    summary = f"{name:<18} {figures['best_per_s']:>9,} tokens/s  ({work})"
+    return "\n  ".join([summary, *waits.describe(figures)])
 
 
 def _load_server(args: argparse.Namespace) -> None:
@@ -94,6 +124,10 @@ def _load_server(args: argparse.Namespace) -> None:
         api_key=args.api_key or os.environ.get("JAXSERVE_API_KEY"),
     )
     print(http.describe(figures))
-    if args.out:
-        with args.out.open("a") as file:
+    _save(figures, args.out)
+
+
+def _save(figures: dict[str, Any], out: Path | None) -> None:
+    if out:
+        with out.open("a") as file:
             print(json.dumps(figures), file=file)
