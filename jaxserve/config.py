@@ -106,7 +106,8 @@ class EngineConfig:
                 object.__setattr__(self, field.name, _checked(field.name, str(field.type), value))
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
             raise ValueError("give kv_cache_memory_bytes or num_gpu_blocks_override, not both")
-        launched, size = self.distributed_executor_backend, self.tensor_parallel_size
+        launched = self.distributed_executor_backend
+        size = self.tensor_parallel_size
         if isinstance(self.devices, tuple) and len(self.devices) != (1 if launched else size):
             wanted = (
                 "this rank's GPU" if launched else f"as many GPUs as tensor_parallel_size={size}"

@@ -7,6 +7,7 @@ every id is in range, and no combination of the numbers allowed leaves float32.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import reprlib
 import struct
@@ -135,7 +136,7 @@ def check_token_ids(field: str, ids: Any, vocab_size: int) -> np.ndarray:
 
 
 def check_text(field: str, text: Any) -> str:
-    """`text`, if it is a string that UTF-8 can hold. JSON can smuggle in half a surrogate pair."""
+    """`text`, if it is a string that UTF-8 can hold. A JSON string may hold a lone surrogate."""
     if not isinstance(text, str):
         _refuse(field, text, "a string")
     try:
@@ -149,10 +150,16 @@ def _refuse(field: str, value: Any, wanted: str) -> NoReturn:
     raise ValueError(f"{field} must be {wanted}; got {reprlib.repr(value)}")
 
 
+@functools.cache
+def _field_names(kind: type) -> frozenset[str]:
+    return frozenset(field.name for field in dataclasses.fields(kind))
+
+
 def _check_fields(field: str, params: Any, kind: type) -> None:
     if not isinstance(params, kind):
         _refuse(field, params, f"a {kind.__name__}")
-    if unknown := vars(params).keys() - {known.name for known in dataclasses.fields(kind)}:
+    unknown = vars(params).keys() - _field_names(kind)
+    if unknown:
         raise ValueError(f"{kind.__name__} has no option {', '.join(sorted(unknown))}; remove it")
 
 
@@ -173,10 +180,10 @@ def _optional_count(field: str, value: Any, high: int) -> int | None:
 
 
 def _number(field: str, value: Any, low: float, high: float) -> float:
-    plain = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, bool) or not isinstance(value, _NUMBERS) or not low <= plain <= high:
+    number = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, bool) or not isinstance(value, _NUMBERS) or not low <= number <= high:
         _refuse(field, value, f"a number from {low:g} to {high:g}")
-    return float(plain)
+    return float(number)
 
 
 def _list(field: str, values: Any, limit: int) -> list[Any]:
@@ -281,16 +288,20 @@ def _structured_outputs(params: Any) -> StructuredOutputsParams | None:
     field = f"structured_outputs.{given[0]}"
     match given[0]:
         case "json":
-            checked = StructuredOutputsParams(json=(source := _schema(field, params.json)))
+            source = _schema(field, params.json)
+            checked = StructuredOutputsParams(json=source)
         case "regex":
-            checked = StructuredOutputsParams(regex=(source := check_text(field, params.regex)))
+            source = check_text(field, params.regex)
+            checked = StructuredOutputsParams(regex=source)
         case "choice":
             choices = [check_text(field, c) for c in _list(field, params.choice, MAX_GRAMMAR_CHARS)]
             if not choices:
                 _refuse(field, params.choice, "at least one string")
-            checked, source = StructuredOutputsParams(choice=choices), "".join(choices)
+            checked = StructuredOutputsParams(choice=choices)
+            source = "".join(choices)
         case _:
-            checked, source = StructuredOutputsParams(json_object=True), ""
+            checked = StructuredOutputsParams(json_object=True)
+            source = ""
     if len(source) > MAX_GRAMMAR_CHARS:
         raise ValueError(f"{field} may be {MAX_GRAMMAR_CHARS} characters long; got {len(source)}")
     return checked

@@ -21,21 +21,26 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     field = None
     match error:
         case HTTPException():
-            status, message = error.status_code, error.detail
+            status = error.status_code
+            message = error.detail
         case RequestValidationError():
-            status, (field, message) = 400, _explain(error)
+            status = 400
+            field, message = _explain(error)
         case ValueError():
-            status, message = 400, str(error)
+            status = 400
+            message = str(error)
             # The validator starts a message with the name of the field.
-            field = (
-                named[1] if (named := re.match(r"([\w.\[\]]+)(:| must| may)", message)) else None
-            )
+            named = re.match(r"([\w.\[\]]+)(:| must| may)", message)
+            field = named[1] if named else None
         case EngineAsleepError() | EngineDeadError():
-            status, message = 503, str(error)
+            status = 503
+            message = str(error)
         case EngineError():
-            status, message = 500, str(error)
+            status = 500
+            message = str(error)
         case _:
-            status, message = 500, "internal error; see the server's log"
+            status = 500
+            message = "internal error; see the server's log"
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     return status, {"error": {"message": message, "type": kind, "param": field, "code": status}}
 
@@ -48,12 +53,12 @@ def error_response(error: Exception) -> Response:
 
 def _explain(error: RequestValidationError) -> tuple[str | None, str]:
     problems = error.errors()
-    place = problems[0]["loc"][1:]
-    if problems[0]["type"] == "json_invalid" or not place:
+    location = problems[0]["loc"][1:]
+    if problems[0]["type"] == "json_invalid" or not location:
         return None, "the body must be a JSON object, sent as application/json"
     lines = [
         ".".join(map(str, problem["loc"][1:]))[:200]
         + (": not supported" if problem["type"] == "extra_forbidden" else f": {problem['msg']}")
         for problem in problems[:4]
     ]
-    return str(place[0])[:200], "; ".join(lines)
+    return str(location[0])[:200], "; ".join(lines)

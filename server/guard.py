@@ -32,7 +32,9 @@ class Guard:
     """
 
     def __init__(self, app: ASGIApp, settings: Settings, json_paths: Collection[str]) -> None:
-        self.app, self.settings, self.json_paths = app, settings, json_paths
+        self.app = app
+        self.settings = settings
+        self.json_paths = json_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] == "/health":
@@ -60,7 +62,9 @@ class Guard:
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
-        limit, body, more = self.settings.max_body_bytes, bytearray(), True
+        limit = self.settings.max_body_bytes
+        body = bytearray()
+        more = True
         too_large = HTTPException(413, f"the body may be {limit} bytes long (--max-body-bytes)")
         if int(headers.get("content-length", 0)) > limit:
             raise too_large
@@ -77,7 +81,8 @@ class Guard:
         except TimeoutError:
             message_text = "the body did not arrive in time (--client-timeout)"
             raise HTTPException(408, message_text, {"Connection": "close"}) from None
-        if _too_deep(whole := bytes(body)):
+        whole = bytes(body)
+        if _too_deep(whole):
             raise HTTPException(400, f"the body's JSON may nest {MAX_JSON_DEPTH} levels deep")
         return whole
 

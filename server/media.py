@@ -58,7 +58,8 @@ def _url(part: dict[str, Any]) -> str:
 
 async def read_url(url: str, settings: Settings) -> bytes:
     if url.startswith("data:"):
-        if len(data := data_url_bytes(url)) > MAX_IMAGE_BYTES:
+        data = data_url_bytes(url)
+        if len(data) > MAX_IMAGE_BYTES:
             raise ValueError(_TOO_LARGE)
         return data
     try:

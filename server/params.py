@@ -82,7 +82,8 @@ def _structured_outputs(
     if body.structured_outputs:
         fields = body.structured_outputs.model_dump(by_alias=True)
         forms["structured_outputs"] = StructuredOutputsParams(**fields)
-    if (form := body.response_format) is not None:
+    form = body.response_format
+    if form is not None:
         if (form.type == "json_schema") != (form.json_schema is not None):
             raise ValueError('response_format: json_schema and the type "json_schema" go together')
         if form.json_schema:

@@ -33,7 +33,8 @@ class Reply:
     chunk_object: str
 
     def __init__(self, body: GenerationBody, model: str, codec: Codec | None) -> None:
-        self.body, self.codec = body, codec
+        self.body = body
+        self.codec = codec
         self.head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.whole_object,
@@ -53,19 +54,20 @@ class Reply:
         for output in outputs.values():
             _check_succeeded(output)
         yield f'{to_json(self.head)[:-1]},"choices":['
-        choices = (c for place in sorted(outputs) for c in self._choices(place, outputs[place]))
+        choices = (c for index in sorted(outputs) for c in self._choices(index, outputs[index]))
         for count, choice in enumerate(choices):
             yield f"{',' if count else ''}{to_json(choice)}"
         yield f"],{to_json({'usage': self._usage(), **self._extras()})[1:]}"
 
-    def chunks(self, place: int, output: Any) -> Iterator[str]:
+    def chunks(self, prompt_index: int, output: Any) -> Iterator[str]:
         """Server-sent events, one for each choice that has news."""
         _check_succeeded(output)
-        for choice in self._choices(place, output):
+        for choice in self._choices(prompt_index, output):
             rest = f',"usage":{to_json(self._usage())}' if self._running_usage else ""
             if self._final_usage and not rest:
                 rest = ',"usage":null'
-            if extras := self._extras():
+            extras = self._extras()
+            if extras:
                 rest += f",{to_json(extras)[1:-1]}"
             yield f"{self._opening}{to_json(choice)}]{rest}}}\n\n"
 
@@ -79,16 +81,18 @@ class Reply:
         usage = f'{self._opening}],"usage":{to_json(self._usage())}}}\n\n'
         return f"{usage if self._final_usage else ''}data: [DONE]\n\n"
 
-    def _choices(self, place: int, output: RequestOutput | BeamSearchOutput) -> Iterator[Json]:
+    def _choices(
+        self, prompt_index: int, output: RequestOutput | BeamSearchOutput
+    ) -> Iterator[Json]:
         if isinstance(output, BeamSearchOutput):
             output = _as_samples(output)
-        if place not in self._prompts:
-            self._prompts[place] = output
+        if prompt_index not in self._prompts:
+            self._prompts[prompt_index] = output
             self._prompt_tokens += len(output.prompt_token_ids)
             self._cached_tokens += output.num_cached_tokens
         for sample in output.outputs:
-            index = place * self.body.n + sample.index
-            prompt = None if index in self._begun else self._prompts[place]
+            index = prompt_index * self.body.n + sample.index
+            prompt = None if index in self._begun else self._prompts[prompt_index]
             self._begun.add(index)
             self._completion_tokens += len(sample.token_ids)
             choice: Json = {
@@ -145,7 +149,9 @@ class Reply:
 
 
 class CompletionReply(Reply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
     body: CompletionBody
 
     def __init__(self, body: CompletionBody, model: str, codec: Codec | None) -> None:
@@ -153,7 +159,8 @@ class CompletionReply(Reply):
         self._offsets: dict[int, int] = {}
 
     def _fill(self, choice: Json, sample: CompletionOutput, prompt: RequestOutput | None) -> None:
-        choice["text"], choice["logprobs"] = sample.text, None
+        choice["text"] = sample.text
+        choice["logprobs"] = None
         echoed = ""
         if prompt:
             choice.update(self._about_prompt(prompt))
@@ -168,12 +175,14 @@ class CompletionReply(Reply):
                 columns, prompt.prompt_token_ids, prompt.prompt_logprobs, 0, False
             )
             # What a tokenizer puts before a text, such as BOS, is not echoed.
-            if (added := end - len(echoed)) > 0:
+            added = end - len(echoed)
+            if added > 0:
                 columns["text_offset"] = [max(0, at - added) for at in columns["text_offset"]]
         offset = self._offsets.get(choice["index"], len(echoed))
         skip = self.body.skip_special_tokens
         offset = self._add_logprobs(columns, sample.token_ids, sample.logprobs, offset, skip)
-        choice["logprobs"], self._offsets[choice["index"]] = columns, offset
+        choice["logprobs"] = columns
+        self._offsets[choice["index"]] = offset
 
     def _prompt_text(self, prompt: RequestOutput) -> str:
         if prompt.prompt is not None or self.codec is None:
@@ -199,7 +208,9 @@ class CompletionReply(Reply):
 
 
 class ChatReply(Reply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
     body: ChatBody
 
     def __init__(self, body: ChatBody, model: str, codec: Codec | None) -> None:
@@ -208,14 +219,17 @@ class ChatReply(Reply):
         self._described = False
 
     def _extras(self) -> Json:
-        described, self._described = self._described, True
+        described = self._described
+        self._described = True
         return {} if described else self._about_prompt(self._prompts[0])
 
     def _fill(self, choice: Json, sample: CompletionOutput, prompt: RequestOutput | None) -> None:
         message: Json = {"content": sample.text}
         if prompt:
-            message["role"], self._readers[sample.index] = "assistant", tools.reader(self.body)
-        if reader := self._readers[sample.index]:
+            message["role"] = "assistant"
+            self._readers[sample.index] = tools.reader(self.body)
+        reader = self._readers[sample.index]
+        if reader:
             content, calls = reader.feed(sample.text, last=sample.finished())
             message["content"] = content or (None if reader.count else "")
             if calls:
@@ -253,7 +267,8 @@ def _finite(logprob: float) -> float:
 
 
 def _as_samples(output: BeamSearchOutput) -> RequestOutput:
-    prompt, cached = output.prompt_token_ids, output.num_cached_tokens
+    prompt = output.prompt_token_ids
+    cached = output.num_cached_tokens
     samples = [
         CompletionOutput(
             index,

@@ -92,7 +92,8 @@ async def _screen(request: Request) -> None:
     if "origin" in request.headers:
         raise HTTPException(403, "these routes take no requests from browsers")
     known = {parameter.name for parameter in request.scope["route"].dependant.query_params}
-    if unknown := request.query_params.keys() - known:
+    unknown = request.query_params.keys() - known
+    if unknown:
         raise ValueError(f"{min(unknown)[:200]}: not supported")
 
 
@@ -130,10 +131,12 @@ async def _receive(request: Request, write: Any, limit: int, settings: Settings)
     too_large = HTTPException(413, f"the body may be {limit} bytes long; send any weights in parts")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    pieces, size = request.stream(), 0
+    pieces = request.stream()
+    size = 0
     try:
         while piece := await asyncio.wait_for(anext(pieces, b""), settings.client_timeout):
-            if (size := size + len(piece)) > limit:
+            size += len(piece)
+            if size > limit:
                 raise too_large
             write(piece)
     except (TimeoutError, ClientDisconnect):

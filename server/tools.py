@@ -13,7 +13,8 @@ from typing import Any
 
 from jaxserve.server.protocol import ChatBody, Function, Tool
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+OPEN = "<tool_call>"
+CLOSE = "</tool_call>"
 # Content, and OpenAI's deltas of tool calls.
 Found = tuple[str, list[dict[str, Any]]]
 
@@ -24,7 +25,8 @@ def forced_schema(body: ChatBody) -> dict[str, Any] | None:
     if len(functions) != len(body.tools or ()):
         raise ValueError("tools: two have the same name")
     if isinstance(body.tool_choice, Tool):
-        if (name := body.tool_choice.function.name) not in functions:
+        name = body.tool_choice.function.name
+        if name not in functions:
             raise ValueError(f"tool_choice: {name!r} is not among the tools")
         return _arguments(functions[name])
     if body.tool_choice == "required":
@@ -73,7 +75,8 @@ def _moved(schema: Any, root: str) -> Any:
     if not isinstance(schema, dict):
         return schema
     moved = {key: _moved(value, root) for key, value in schema.items()}
-    if isinstance(target := moved.get("$ref"), str) and target.partition("/")[0] == "#":
+    target = moved.get("$ref")
+    if isinstance(target, str) and target.partition("/")[0] == "#":
         moved["$ref"] = root + target[1:]
     return moved
 
@@ -91,7 +94,8 @@ def reader(body: ChatBody) -> Reader | None:
 
 class Reader:
     def __init__(self) -> None:
-        self.count, self.held = 0, ""
+        self.count = 0
+        self.held = ""
 
     def feed(self, text: str, last: bool) -> Found:
         raise NotImplementedError
@@ -143,11 +147,13 @@ class TaggedCalls(Reader):
 
     def __init__(self, several: bool) -> None:
         super().__init__()
-        self.several, self.after_call = several, False
+        self.several = several
+        self.after_call = False
 
     def feed(self, text: str, last: bool) -> Found:
         self.held += text
-        content, calls = "", []
+        content = ""
+        calls = []
         while True:
             if self.after_call:
                 self.held = self.held.lstrip()
@@ -156,12 +162,14 @@ class TaggedCalls(Reader):
             found = _leading_call(rest, last) if tag else None
             if tag and last and not found:
                 # Only now is it certain that this is no call. A good one may follow it.
-                content, self.held = content + before + tag, rest
+                content += before + tag
+                self.held = rest
                 continue
             if not found:
                 break
             call, self.held = found
-            content, self.after_call = content + before.rstrip(), True
+            content += before.rstrip()
+            self.after_call = True
             if self.several or not self.count:
                 calls.append(self._call(call["name"], call.get("arguments", {})))
         if last:
@@ -179,9 +187,10 @@ def _leading_call(text: str, last: bool) -> tuple[dict[str, Any], str] | None:
     """The call with which `text` starts, and what follows its closing tag."""
     if CLOSE not in text and not last:
         return None
+    text = text.lstrip()
     try:
         # Parsed before the tag is sought, since the tag may also stand inside a string.
-        call, end = json.JSONDecoder().raw_decode(text := text.lstrip())
+        call, end = json.JSONDecoder().raw_decode(text)
     except (ValueError, RecursionError):
         return None
     rest = text[end:].lstrip()

@@ -70,7 +70,8 @@ def _bodies(model: dict[str, Any], count: int, divisor: int) -> list[bytes]:
     # Unseeded: the server outlives this run, and must not find the prompts in its prefix cache.
     rng = np.random.default_rng()
     # Special tokens lie at either end, and a vision model refuses a stray placeholder.
-    low, high = 20, int(0.9 * model.get("vocab_size", 30000))
+    low = 20
+    high = int(0.9 * model.get("vocab_size", 30000))
     common = dict(model=model["id"], temperature=0.6, ignore_eos=True, stream=True)
     common["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
     return [
@@ -88,7 +89,9 @@ def _bodies(model: dict[str, Any], count: int, divisor: int) -> list[bytes]:
 async def _pass(
     session: aiohttp.ClientSession, base: str, bodies: list[bytes], concurrency: int
 ) -> tuple[float, _Seen]:
-    seen, queue, start = _Seen(), iter(bodies), time.perf_counter()
+    seen = _Seen()
+    queue = iter(bodies)
+    start = time.perf_counter()
 
     async def client() -> None:
         for body in queue:
@@ -99,23 +102,27 @@ async def _pass(
 
 
 async def _stream(session: aiohttp.ClientSession, url: str, body: bytes, seen: _Seen) -> None:
-    last, tokens = time.perf_counter(), 0
+    last = time.perf_counter()
+    tokens = 0
     async with session.post(url, data=body, headers={"Content-Type": "application/json"}) as reply:
         await _check(reply)
         async for line in reply.content:
             if not line.startswith(b"data: {"):
                 continue
-            now, chunk = time.perf_counter(), json.loads(line[6:])
+            now = time.perf_counter()
+            chunk = json.loads(line[6:])
             if "error" in chunk:
                 raise ValueError(f"the server failed a request: {chunk['error']}")
-            if (new := chunk["usage"]["completion_tokens"] - tokens) <= 0:
+            new = chunk["usage"]["completion_tokens"] - tokens
+            if new <= 0:
                 continue
             if tokens:
                 seen.between_chunks.append(now - last)
                 seen.between_tokens += [(now - last) / new] * new
             else:
                 seen.first_token.append(now - last)
-            last, tokens = now, tokens + new
+            last = now
+            tokens += new
     seen.tokens += tokens
 
 

@@ -28,10 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from jaxserve.async_llm import AsyncLLM
 
-    params, template = (
-        options.sampling_params(args, max_tokens=512),
-        read_template(args.chat_template),
-    )
+    params = options.sampling_params(args, max_tokens=512)
+    template = read_template(args.chat_template)
     if (
         params.n != 1
         or not params.detokenize
@@ -39,7 +37,8 @@ def run(args: argparse.Namespace) -> None:
     ):
         raise ValueError("a chat shows one text: --n, --no-detokenize and logprobs do not apply")
     opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
-    messages, interactive = list(opening), sys.stdin.isatty()
+    messages = list(opening)
+    interactive = sys.stdin.isatty()
     with AsyncLLM(args.model, **options.engine_options(args)) as llm:
         if interactive:
             with contextlib.suppress(ImportError):

@@ -26,16 +26,20 @@ def run(args: argparse.Namespace) -> None:
     from jaxserve.runtime.tensors import check
 
     local_devices("cpu")  # orbax starts JAX, which would otherwise take the GPUs
-    checkpoint, folder = Checkpoint.open(args.model, args.revision), args.folder.expanduser()
+    checkpoint = Checkpoint.open(args.model, args.revision)
+    folder = args.folder.expanduser()
     files = checkpoint.settings(args.tokenizer)
     orbax_format.check_target(folder, files["config.json"])
     blueprint = weights.build(checkpoint.config, "float32")
-    tensors, missing = {}, set(blueprint.parts)
+    tensors = {}
+    missing = set(blueprint.parts)
     for name, tensor in checkpoint.tensors():
-        if place := blueprint.locate(name, tensor.shape):
+        location = blueprint.locate(name, tensor.shape)
+        if location:
+            _, part = location
             check(name, tensor)
             tensors[name] = tensor if args.dtype == "auto" else tensor.astype(args.dtype)
-            missing.discard(place[1].name)
+            missing.discard(part.name)
     if missing:
         raise ValueError(f"the checkpoint lacks {len(missing)} tensors, such as {min(missing)}")
     orbax_format.save(folder, files, tensors)

@@ -49,7 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ray-address", help="the cluster for the replicas (default: a private one on this host)")
     for name, text in _LIMITS.items():
         default = getattr(Settings, name)
-        flag, text = f"--{name.replace('_', '-')}", f"{text} (default: {default})"
+        flag = f"--{name.replace('_', '-')}"
+        text = f"{text} (default: {default})"
         add(flag, type=type(default), default=default, metavar="N", help=text)
     options.add_engine_options(parser)
 

@@ -1,8 +1,7 @@
 """An engine that is one rank of a group, each with its own process and its own device.
 
 No rank leads. All of them plan the same steps, because they were given the same requests and the
-scheduler never looks at a clock. So all that this adds is to check that they were, and to put a
-limit on every wait.
+scheduler never looks at a clock. This class checks that their calls match, and limits every wait.
 """
 
 from __future__ import annotations
@@ -31,12 +30,14 @@ from jaxserve.runtime.devices.distributed import deadline, group_mesh, out_of_st
 from jaxserve.runtime.tensors import to_host
 from jaxserve.sampling_params import RequestOutputKind
 
-# What a roll call compares, and how to speak of a difference.
+_DIGEST_BYTES = 8
+# How an error words a difference in the call, in its arguments, and in the history before it.
 _DIFFERENCES = (
     "made another call than",
     "has other prompts, parameters, options or hardware than",
     "has slept, reset its cache or loaded weights differently from",
 )
+_MESSAGE_BYTES = _DIGEST_BYTES * len(_DIFFERENCES)
 
 
 class GroupEngine(Engine):
@@ -68,16 +69,16 @@ class GroupEngine(Engine):
 
     def add(self, requests: Iterable[Request]) -> None:
         requests = list(requests)
-        self.roll_call("generate", [_described(request) for request in requests])
+        self._check_call("generate", [_described(request) for request in requests])
         super().add(requests)
 
     def step(self) -> list[Request]:
-        with self._in_step("the group to finish a step"):
+        with self._collective("the group to finish a step"):
             return super().step()
 
     def abort(self, request: Request) -> None:
         if self.busy:
-            self._fall_out()  # interrupted between two steps, while the others go on
+            self._leave_group()  # interrupted between two steps, while the others go on
         super().abort(request)
 
     def _recover(self, error: BaseException) -> None:
@@ -88,12 +89,12 @@ class GroupEngine(Engine):
     # Reading a weight gathers it from the group. Writing one, and sleep, involve no other rank.
 
     def merge_lora(self, adapter: Adapter, config: Any) -> int:
-        self.roll_call("merge_lora", adapter is None)
+        self._check_call("merge_lora", adapter is None)
         with deadline(self.config, "the group to merge an adapter"):
             return super().merge_lora(adapter, config)
 
     def read_weights(self) -> dict[str, np.ndarray]:
-        self.roll_call("get_weights")
+        self._check_call("get_weights")
         with deadline(self.config, "the group to gather the weights"):
             return super().read_weights()
 
@@ -115,7 +116,7 @@ class GroupEngine(Engine):
         if not out_of_step.is_set():  # Freeing waits for the device, which may be stuck.
             super().close()
 
-    def roll_call(self, call: str, arguments: object = None) -> None:
+    def _check_call(self, call: str, arguments: object = None) -> None:
         """Returns once every rank has made this call, with the same history behind it."""
         asleep = sorted(self.readiness.asleep)
         history = (self.updates.version, asleep, self.scheduler.pool.free_pages())
@@ -126,13 +127,13 @@ class GroupEngine(Engine):
         self._compare(call, arguments, history)
 
     def _compare(self, call: str, arguments: object, history: object = None) -> None:
-        parts = (repr(part).encode(errors="replace") for part in (call, arguments, history))
-        digests = b"".join(hashlib.blake2b(part, digest_size=8).digest() for part in parts)
+        digests = _digest(call) + _digest(arguments) + _digest(history)
         first, *others = self.exchange(f"the group to call {call}", digests)
         leader, *ranks = (device.process_index for device in self.mesh.devices)
         for rank, other in zip(ranks, others, strict=True):
-            for at, difference in zip((0, 8, 16), _DIFFERENCES, strict=True):
-                if other[at : at + 8] != first[at : at + 8]:
+            for index, difference in enumerate(_DIFFERENCES):
+                digest = slice(index * _DIGEST_BYTES, (index + 1) * _DIGEST_BYTES)
+                if other[digest] != first[digest]:
                     self._mark_dead()
                     raise EngineDeadError(
                         f"in {call}, rank {rank} {difference} rank {leader}; the ranks of a "
@@ -140,21 +141,21 @@ class GroupEngine(Engine):
                     )
 
     def exchange(self, awaited: str, message: bytes) -> list[bytes]:
-        """Every rank's message, of at most 24 bytes. With one shape, any two calls can meet."""
-        row = np.frombuffer(message.ljust(24, b"\0"), np.uint8)[None]
-        with self._in_step(awaited):
+        """Every rank's message. All are padded alike, so that mismatched calls cannot hang."""
+        row = np.frombuffer(message.ljust(_MESSAGE_BYTES, b"\0"), np.uint8)[None]
+        with self._collective(awaited):
             shape = (self.mesh.size, row.size)
             rows = jax.make_array_from_callback(shape, split(self.mesh, 0), lambda _: row)
             return [row.tobytes()[: len(message)] for row in to_host(rows, row.dtype)]
 
     @contextlib.contextmanager
-    def _in_step(self, awaited: str) -> Iterator[None]:
+    def _collective(self, awaited: str) -> Iterator[None]:
         """For work that the ranks do together, which none can finish if one does not."""
         try:
             with deadline(self.config, awaited):
                 yield
         except BaseException as error:
-            self._fall_out()
+            self._leave_group()
             if not isinstance(error, Exception):
                 raise
             raise EngineDeadError(
@@ -162,7 +163,7 @@ class GroupEngine(Engine):
                 f"start all ranks again ({error})"
             ) from error
 
-    def _fall_out(self) -> None:
+    def _leave_group(self) -> None:
         self._mark_dead()
         out_of_step.set()
 
@@ -170,6 +171,11 @@ class GroupEngine(Engine):
         # The first exchanges come before the engine is built, and their failure leaves none.
         if hasattr(self, "readiness"):
             self.readiness.dead = True
+
+
+def _digest(value: object) -> bytes:
+    text = repr(value).encode(errors="replace")
+    return hashlib.blake2b(text, digest_size=_DIGEST_BYTES).digest()
 
 
 def _described(request: Request) -> tuple[Any, ...]:

@@ -58,7 +58,8 @@ class JaxserveLM(TemplateLM):
             self.llm = LLM(pretrained, **_devices(device) | options)
         # A window of the harness is the model's input, and the token to score comes after it.
         self.max_length = min(max_length or self.llm.max_model_len, self.llm.max_model_len - 1)
-        self.max_gen_toks, self.add_bos_token = max_gen_toks, add_bos_token
+        self.max_gen_toks = max_gen_toks
+        self.add_bos_token = add_bos_token
         self.think_end_token = think_end_token
         self.variables = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self.tokenizer: Any = self.llm.get_tokenizer()
@@ -105,7 +106,8 @@ class JaxserveLM(TemplateLM):
         disable_tqdm: bool = False,
         **kwargs: Any,
     ) -> list[tuple[float, bool]]:
-        contexts, endings = [], []
+        contexts = []
+        endings = []
         for _, context, ending in requests:
             room = self.max_length + 1 - len(ending)
             if room < 1:
@@ -124,17 +126,17 @@ class JaxserveLM(TemplateLM):
     ) -> list[float]:
         owners: list[int] = []
         windows: list[Any] = []
-        for place, request in enumerate(requests):
+        for index, request in enumerate(requests):
             tokens = self.tok_encode(request.args[0])
             for window in get_rolling_token_windows(
                 tokens, self.prefix_token_id, self.max_length, 1
             ):
-                owners.append(place)
+                owners.append(index)
                 windows.append((None, *make_disjoint_window(window)))
         totals = [0.0] * len(requests)
         scores = self._loglikelihood_tokens(windows, disable_tqdm)
-        for place, (logprob, _) in zip(owners, scores, strict=True):
-            totals[place] += logprob
+        for index, (logprob, _) in zip(owners, scores, strict=True):
+            totals[index] += logprob
         for request, total in zip(requests, totals, strict=True):
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
         return totals
@@ -162,7 +164,8 @@ class JaxserveLM(TemplateLM):
             options["temperature"] = 0.0
         if options.get("num_beams") == 1:
             del options["num_beams"]
-        if unknown := options.keys() - {field.name for field in dataclasses.fields(SamplingParams)}:
+        unknown = options.keys() - {field.name for field in dataclasses.fields(SamplingParams)}
+        if unknown:
             raise ValueError(f"generation_kwargs: jaxserve has no {', '.join(sorted(unknown))}")
         if max_tokens >= self.max_length:
             raise ValueError(

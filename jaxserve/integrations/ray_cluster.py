@@ -51,7 +51,8 @@ def place_replicas(
     if config.seed is not None:
         raise ValueError("seed would make all replicas draw alike; give the requests a seed")
     connect(address)
-    gpus, size = int(ray.cluster_resources().get("GPU", 0)), config.tensor_parallel_size
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    size = config.tensor_parallel_size
     if config.devices == "cpu" or (config.devices is None and not gpus):
         return replicas or 1, {"num_cpus": 1}
     replicas = replicas or max(1, gpus // size)

@@ -18,7 +18,8 @@ from jaxserve.sampling_params import SamplingParams
 __all__ = ["connect", "generate", "score"]
 
 Rows: TypeAlias = ray.data.Dataset | list[dict[str, Any]]
-_IDS, _LOGPROBS = pa.list_(pa.int32()), pa.list_(pa.float32())
+_IDS = pa.list_(pa.int32())
+_LOGPROBS = pa.list_(pa.float32())
 
 
 def generate(
@@ -36,7 +37,8 @@ def generate(
     Adds `generated_text`, `generated_token_ids`, `finish_reason` and, with `logprobs=0`,
     `generated_logprobs`. Each holds a list with an entry for each of the `n` samples.
     """
-    if params := sampling_params:
+    params = sampling_params
+    if params:
         if not isinstance(params, SamplingParams):
             raise ValueError(f"sampling_params must be one SamplingParams, not {params!r}")
         if params.logprobs or params.prompt_logprobs is not None:
@@ -94,7 +96,8 @@ def _stage(
 
 class _Generator:
     def __init__(self, model: str, options: dict[str, Any], params: SamplingParams | None) -> None:
-        self.llm, self.params = LLM(model, **options), params
+        self.llm = LLM(model, **options)
+        self.params = params
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         name = _first_column(batch, "messages", "prompt_token_ids", "prompt")

@@ -29,9 +29,12 @@ class Rollouts:
     def __init__(self, llm: LLM, *, sleep: bool = True, **sampling: Any) -> None:
         allowed = {field.name for field in dataclasses.fields(SamplingParams)}
         # One seed for all would make a group's samples equal.
-        if refused := sampling.keys() - (allowed - {"n", "logprobs", "seed"}):
+        refused = sampling.keys() - (allowed - {"n", "logprobs", "seed"})
+        if refused:
             raise ValueError(f"{min(refused)} is not a sampling option that rollouts can take")
-        self.llm, self.sleep, self.sampling = llm, sleep, sampling
+        self.llm = llm
+        self.sleep = sleep
+        self.sampling = sampling
         if sleep:
             llm.sleep(level=2)
 
@@ -49,7 +52,8 @@ class Rollouts:
             if self.sleep:
                 self.llm.sleep(level=2)
         samples: list[Any] = [output.outputs[0] for output in outputs]
-        if failed := [sample for sample in samples if sample.finish_reason == "error"]:
+        failed = [sample for sample in samples if sample.finish_reason == "error"]
+        if failed:
             raise RuntimeError(f"a rollout failed: {failed[0].stop_reason}")
         return {
             "prompt_ids": [output.prompt_token_ids for output in outputs],
@@ -126,7 +130,8 @@ def merged_weights(model: Any) -> Iterator[tuple[str, Any]]:
         if model.active_peft_config.peft_type != "LORA":
             raise ValueError(f"peft_type must be LORA, not {model.active_peft_config.peft_type}")
         model = model.get_base_model()
-        table, head = model.get_input_embeddings(), model.get_output_embeddings()
+        table = model.get_input_embeddings()
+        head = model.get_output_embeddings()
         adapted = hasattr(table, "lora_A") or hasattr(head, "lora_A")
         if model.config.tie_word_embeddings and (adapted or table.weight is not head.weight):
             raise ValueError("the adapter sets lm_head apart from the embedding that it is tied to")

@@ -48,7 +48,8 @@ def render(
         raise ValueError(f"tools must be a list; got {reprlib.repr(tools)}")
     if add_generation_prompt and continue_final_message:
         raise ValueError("continue_final_message needs add_generation_prompt=False")
-    if reserved := _RESERVED.intersection(variables):
+    reserved = _RESERVED.intersection(variables)
+    if reserved:
         raise ValueError(f"chat_template_kwargs may not set {', '.join(sorted(reserved))}")
     conversation = [_message(f"messages[{i}]", m) for i, m in enumerate(messages)]
     if "tools" not in template:
@@ -83,7 +84,8 @@ def _message(field: str, message: Any) -> dict[str, Any]:
             f"{field}.content must be a string or a list of parts; got {reprlib.repr(content)}"
         )
     checked = {**message, "content": content}
-    if calls := message.get("tool_calls"):
+    calls = message.get("tool_calls")
+    if calls:
         listed = calls if isinstance(calls, list | tuple) else [None]
         checked["tool_calls"] = [_call(f"{field}.tool_calls", call) for call in listed]
     return checked
@@ -120,7 +122,8 @@ def _json(value: Any) -> str:
 
 
 def _append(message: dict[str, Any], text: str) -> None:
-    if isinstance(content := message["content"], list):
+    content = message["content"]
+    if isinstance(content, list):
         content.append({"type": "text", "text": text})
     else:
         message["content"] = f"{content}\n{text}" if content else text

@@ -46,8 +46,10 @@ class Codec:
         pipeline.no_truncation()
         pipeline.no_padding()
         pipeline.encode_special_tokens = vocabulary.split_special_tokens
-        self.pipeline, self._vocabulary = pipeline, vocabulary
-        self._source, self._revision = source, revision
+        self.pipeline = pipeline
+        self._vocabulary = vocabulary
+        self._source = source
+        self._revision = revision
 
         added = pipeline.get_added_tokens_decoder()
         self.size = max(pipeline.get_vocab_size(False), max(added, default=0) + 1)
@@ -57,7 +59,8 @@ class Codec:
 
         decoder = json.loads(pipeline.decoder.__getstate__()) if pipeline.decoder else {}
         stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
-        self._byte_level, self._byte_fallback = "ByteLevel" in stages, "ByteFallback" in stages
+        self._byte_level = "ByteLevel" in stages
+        self._byte_fallback = "ByteFallback" in stages
         self._whole_words = not decoder
         self._bytes = _PerToken(self._spell)
         self._plain_bytes = _PerToken(lambda t: b"" if t in self.special_ids else self._bytes[t])

@@ -27,7 +27,9 @@ class TextStream:
         skip_special_tokens: bool = True,
         include_stop: bool = False,
     ) -> None:
-        self._codec, self._stop, self._include_stop = codec, tuple(stop), include_stop
+        self._codec = codec
+        self._stop = tuple(stop)
+        self._include_stop = include_stop
         self._bytes = codec.token_bytes(skip_special_tokens)
         self._opening = not any(self._bytes[token] for token in reversed(prompt_ids))
         self._decoded = ""
@@ -57,11 +59,11 @@ class TextStream:
         self.extend((token,))
         if not (may_stop and self._stop) or len(self._decoded) == seen:
             return None
-        matches = [
-            (start, len(stop), stop)
-            for stop in self._stop
-            if (start := self._decoded.find(stop, max(0, seen - len(stop) + 1))) >= 0
-        ]
+        matches = []
+        for stop in self._stop:
+            start = self._decoded.find(stop, max(0, seen - len(stop) + 1))
+            if start >= 0:
+                matches.append((start, len(stop), stop))
         if not matches:
             return None
         start, length, stop = min(matches)
@@ -76,8 +78,9 @@ class TextStream:
         ids = tokens.tolist() if isinstance(tokens, np.ndarray) else tokens
         pieces = list(map(self._bytes.__getitem__, ids))
         if self._opening and any(pieces):
-            first = next(place for place, piece in enumerate(pieces) if piece)
-            pieces[first], self._opening = self._codec.opening_bytes(ids[first]), False
+            first = next(index for index, piece in enumerate(pieces) if piece)
+            pieces[first] = self._codec.opening_bytes(ids[first])
+            self._opening = False
         data = self._unfinished + b"".join(pieces)
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._decoded += text
