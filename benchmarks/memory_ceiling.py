@@ -48,9 +48,9 @@ def strain(llm: LLM, long_prompts: int) -> None:
     )
     outputs = llm.generate(prompts(32, 256), everything, use_tqdm=False)
     assert all(sample.finish_reason == "length" for output in outputs for sample in output.outputs)
-    in_bursts = SamplingParams(n=8, top_p=0.9, logprobs=20, repetition_penalty=1.1, max_tokens=64)
-    llm.generate(prompts(32, 256), in_bursts, use_tqdm=False)
-    for width in (8, 64):  # in bursts, and too wide for them
+    rollout = SamplingParams(n=8, top_p=0.9, logprobs=20, repetition_penalty=1.1, max_tokens=64)
+    llm.generate(prompts(32, 256), rollout, use_tqdm=False)
+    for width in (8, 64):
         llm.beam_search(prompts(256 // width, 256), BeamSearchParams(width, max_tokens=40))
 
 

@@ -1,4 +1,4 @@
-"""Times a GRPO rollout with each of several sampling options, in bursts and out of them.
+"""Times a GRPO rollout with each of several sampling options.
 
 python benchmarks/options.py [--shape 7b]
 """
@@ -21,6 +21,8 @@ CASES: dict[str, dict[str, Any]] = {
     "logprobs=5": dict(logprobs=5),
     "top_k=0": dict(top_k=0),
     "top_k=100": dict(top_k=100),
+    "top_k=1000": dict(top_k=1000),
+    "min_tokens=256": dict(min_tokens=256, stop_token_ids=[1]),
     "allowed_token_ids": dict(allowed_token_ids=list(range(1000))),
 }
 

@@ -144,7 +144,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         engine = build_engine(Path(folder))
-    engine.runner.programs.warm_up()
+    engine.runner.executor.warm_up()
     started, readings, endings = time.perf_counter(), [], Counter[str]()
     for reading in soak(engine, args.requests, args.seed, endings):
         print(reading, flush=True)

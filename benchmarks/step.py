@@ -17,7 +17,7 @@ from jaxserve import LLM, SamplingParams
 STEPS = 40
 # (prompts, samples of each, context)
 CASES = [
-    *((prompts, 1, 512) for prompts in (1, 8, 32, 64, 128, 256)),
+    *((prompts, 1, 512) for prompts in (1, 2, 8, 16, 32, 64, 128, 192, 256)),
     *((1, 1, context) for context in (1024, 4096, 16384, 32000)),
     (32, 8, 1024),
     (32, 8, 4096),
@@ -40,27 +40,25 @@ def time_steps(llm: LLM, prompts: int, n: int, context: int) -> tuple[float, flo
         steps.append(time.perf_counter() - start)
     # With the device idle there is nothing to wait for, so what remains is the host's own time.
     for _ in range(STEPS // 4):
-        engine.in_flight.wait()
+        engine.in_flight[1].wait()
         start = time.perf_counter()
         engine.step()
         host.append(time.perf_counter() - start)
     for request in requests:
         engine.abort(request)
     engine.drain()
-    burst = engine.runner.geometry.decode_steps
-    return statistics.median(steps) / burst, statistics.median(host) / burst
+    return statistics.median(steps), statistics.median(host)
 
 
 def report(llm: LLM, shape: str) -> None:
     costs, plan = Costs(shape), llm.memory_plan
-    tokens = STEPS * llm._engine.runner.geometry.decode_steps
     print("prompts  samples  context  token ms  floor ms   host ms")
     for prompts, n, context in CASES:
-        if prompts * (context + n * 1.5 * tokens) > plan.pages * plan.page_size:
+        if prompts * (context + n * 1.5 * STEPS) > plan.pages * plan.page_size:
             print(f"{prompts:>7}  {n:>7}  {context:>7}   too large for the KV pages")
             continue
         step, host = time_steps(llm, prompts, n, context)
-        floor = costs.decode(prompts * n, prompts * (context + n * tokens / 2))
+        floor = costs.decode(prompts * n, prompts * (context + n * STEPS / 2))
         times = "".join(f"{seconds * 1e3:10.2f}" for seconds in (step, floor, host))
         print(f"{prompts:>7}  {n:>7}  {context:>7}{times}", flush=True)
 

@@ -269,7 +269,7 @@ def test_a_failed_step_reaches_every_waiter(llm, steps, monkeypatch):
         waiting = await admitted(llm, 2, llm.beam_search("b", BeamSearchParams(2, 4)))
         await steps(3)
         with monkeypatch.context() as patch:
-            patch.setattr(llm._engine.runner, "launch", lambda plan: 1 / 0)
+            patch.setattr(llm._engine.runner.launcher, "forward", lambda plan: 1 / 0)
             await steps(1)
         for task in (running, waiting):
             with pytest.raises(EngineError, match="ZeroDivisionError"):

@@ -19,11 +19,11 @@ def run(args: argparse.Namespace) -> None:
 
     config = EngineConfig.from_options(args.model, **options.engine_options(args))
     runner = Runner(config, Checkpoint.open(config.model, config.revision))
-    runner.programs.start_compiling()
+    runner.executor.start_compiling()
     runner.planner.confirm()
     geometry = runner.geometry
     print(
         f"{config.model} on {geometry.device.device_kind}, {geometry.dtype}, "
-        f"max_model_len={geometry.max_model_len}, {len(runner.programs.list)} programs"
+        f"max_model_len={geometry.max_model_len}, {len(runner.executor.programs)} programs"
     )
     print(runner.planner.plan)

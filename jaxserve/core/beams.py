@@ -1,23 +1,22 @@
 """Beam search. Beams are ordinary sequences that trade histories between steps.
 
-Ranking and stopping follow transformers' `generate(num_beams=...)`.
+The device ranks the continuations, and goes on with the best that do not end. This reads the same
+ranking a step later, to file the finished beams. Ranking and stopping follow transformers'
+`generate(num_beams=...)`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from jaxserve.core.pages import Lease, PagePool
-from jaxserve.core.request import Ending, Request, Text, ending
+from jaxserve.core.stopping import Ending, StopRule, Text
 from jaxserve.sampling_params import BeamSearchParams
 
-# A single step reports this many next tokens for each beam: twice the greatest width.
-CANDIDATES = 128
-
-Continuation = tuple[int, int, float]  # a beam, its next token, and the logprob of them both
+# The most stop tokens that the device takes for one search.
+MAX_STOP_IDS = 16
 
 
 @dataclass(slots=True)
@@ -31,83 +30,54 @@ class Hypothesis:
 
 class BeamSearch:
     def __init__(self, params: BeamSearchParams) -> None:
-        self.params, self.width = params, params.beam_width
+        self.params = params
+        self.width = params.beam_width
         self.best: list[Hypothesis] = []  # the finished ones, best first
         # All beams start alike, so only the first may have children at the first step.
         self.logprobs = [0.0] + [-np.inf] * (self.width - 1)
-        self.reports: dict[int, np.ndarray] = {}
-        self.length, self.is_over = 0, False
+        self.parents: list[int] = []  # of each beam, at the latest step
+        self.forget_device_state()
 
-    def report(self, request: Request, pool: PagePool, beam: int, candidates: np.ndarray) -> None:
-        """Takes a beam's best (logprob bits, token) pairs, and moves on once all have reported."""
-        self.reports[beam] = candidates
-        if len(self.reports) == self.width and (
-            parents := self._step(request, self._rank(request))
-        ):
-            leases = _leases(request)
-            pool.trade(leases, [leases[parent].pages for parent in parents])
+    def forget_device_state(self) -> None:
+        """For when the beams lose their pages and slots."""
+        self.drawn = 0  # beams whose candidates wait for the others'
+        self.must_inherit = False  # whether the device has yet to act on the latest ranking
+        self.common_pages = 0  # leading pages that all beams hold, and that no trade can change
 
-    def follow(self, request: Request, pool: PagePool, rankings: np.ndarray) -> None:
-        """Retraces the steps that a burst took on the device.
-
-        `rankings` [width, steps, 2, 3] has (beam, token, logprob bits) of each step's best
-        continuations, and then of its best ones that do not end.
-        """
-        beams, tokens, bits = rankings.transpose(3, 1, 2, 0).reshape(3, -1, 2 * self.width)
-        leases = _leases(request)
-        tables = [lease.pages for lease in leases]
-        for step in zip(beams.tolist(), tokens.tolist(), bits.view("f4").tolist(), strict=True):
-            if not (parents := self._step(request, dict.fromkeys(zip(*step, strict=True)))):
-                return
-            # A beam took its parent's full pages, and a copy of the open one in a page of its own.
-            full = (request.prompt.length + self.length - 1) // pool.page_size
-            tables = [tables[p][:full] + own[full:] for p, own in zip(parents, tables, strict=True)]
-        pool.trade(leases, tables)
-
-    def _rank(self, request: Request) -> Iterable[Continuation]:
-        # Unless stop strings can end any number of candidates, these are sure to be enough.
-        depth = None if request.params.stop else self.width + len(request.constraints.stop_ids)
-        reports = np.array([self.reports.pop(beam)[:depth] for beam in range(self.width)])
-        so_far = np.array(self.logprobs, np.float32)[:, None]
-        logprobs = (so_far + reports[..., 0].view(np.float32)).ravel()
-        order = np.argsort(-logprobs, kind="stable")
-        return zip(
-            (order // reports.shape[1]).tolist(),
-            reports[..., 1].ravel()[order].tolist(),
-            logprobs[order].tolist(),
-            strict=True,
-        )
-
-    def _step(self, request: Request, ranked: Iterable[Continuation]) -> list[int]:
-        """Moves every beam on by one token and returns their parents, unless the search ends."""
-        self.length += 1
-        survivors = self._select(request, ranked)
-        if not survivors or self._cannot_improve(survivors[0], request.max_tokens):
-            self.is_over = True
+    def advance(
+        self,
+        ranking: np.ndarray,  # [width, candidates, 3], as in `Result.rankings`
+        histories: list[tuple[list[int], Text | None]],  # of each beam
+        rule: StopRule,
+    ) -> list[Hypothesis]:
+        """Returns each beam's successor, or nothing if the search is over."""
+        survivors = self._select(ranking, histories, rule)
+        if not survivors or self._cannot_improve(survivors[0], rule.max_tokens):
             return []
         # The width is constant: a spare beam shadows the best one, at a logprob of -inf.
         spare = self.width - len(survivors)
         self.logprobs = [survivor.logprob for survivor in survivors] + [-np.inf] * spare
         survivors += survivors[:1] * spare
-        for beam, survivor in zip(request.sequences, survivors, strict=True):
-            beam.output, beam.text = survivor.output, survivor.text
-        return [survivor.parent for survivor in survivors]
+        self.parents = [survivor.parent for survivor in survivors]
+        return survivors
 
-    def _select(self, request: Request, ranked: Iterable[Continuation]) -> list[Hypothesis]:
+    def _select(
+        self, ranking: np.ndarray, histories: list[tuple[list[int], Text | None]], rule: StopRule
+    ) -> list[Hypothesis]:
         """Files the continuations that finish, and returns those that run on."""
         survivors: list[Hypothesis] = []
-        for rank, (beam, token, logprob) in enumerate(ranked):
+        for rank, (beam, token, logprob) in enumerate(_continuations(ranking)):
             if len(survivors) == self.width or logprob == -np.inf:
                 break
-            parent = request.sequences[beam]
-            output = [*parent.output, token]
-            text = parent.text.copy() if parent.text else None
-            end = ending(request, token, self.length, text)
-            if end is None:
+            output, text = histories[beam]
+            output = [*output, token]
+            text = text.copy() if text else None
+            ending = rule.ending(token, len(output), text)
+            if ending is None:
                 survivors.append(Hypothesis(beam, output, logprob, text, None))
             elif rank < self.width:
-                self.best.append(Hypothesis(beam, output, logprob, text, end))
-            elif self.length == request.max_tokens:
+                self.best.append(Hypothesis(beam, output, logprob, text, ending))
+            elif len(output) == rule.max_tokens:
                 break
         self.best.sort(key=lambda done: -self._score(done.logprob, len(done.output)))
         del self.best[self.width :]
@@ -122,10 +92,21 @@ class BeamSearch:
             return False
         if self.params.early_stopping is True:
             return True
-        hopeful = self.params.early_stopping == "never" and self.params.length_penalty > 0
-        at_best = self._score(leader.logprob, max_tokens if hopeful else len(leader.output))
-        return at_best <= self._score(self.best[-1].logprob, len(self.best[-1].output))
+        may_grow = self.params.early_stopping == "never" and self.params.length_penalty > 0
+        at_best = self._score(leader.logprob, max_tokens if may_grow else len(leader.output))
+        worst = self.best[-1]
+        return at_best <= self._score(worst.logprob, len(worst.output))
 
 
-def _leases(request: Request) -> list[Lease]:
-    return [beam.lease for beam in request.sequences if beam.lease]
+def device_can_choose(rule: StopRule) -> bool:
+    """Whether the device knows all that ends a beam. If not, the beams wait for the host."""
+    return not rule.has_strings and len(rule.stop_ids) <= MAX_STOP_IDS
+
+
+def _continuations(ranking: np.ndarray) -> Iterator[tuple[int, int, float]]:
+    """(beam, token, logprob), best first. They are converted in batches, since few are read."""
+    flat = ranking.reshape(-1, 3)
+    batch = 2 * len(ranking)
+    for start in range(0, len(flat), batch):
+        beams, tokens, bits = flat[start : start + batch].T
+        yield from zip(beams.tolist(), tokens.tolist(), bits.view("f4").tolist(), strict=True)

@@ -1,24 +1,27 @@
-"""What a request may and may not say, as plain data for the device."""
+"""Which tokens a sequence may say next, as a bit mask.
+
+Token i is allowed if bit i % 32 of word i // 32 is set.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Sequence
+from typing import Protocol, Self
 
 import numpy as np
 
-ALWAYS = -1
-EDITS_PER_ROW = 256  # that the device takes at once; a longer list takes several calls
-_BAN = int(np.float32("-inf").view(np.int32))
+
+class Grammar(Protocol):
+    """How far one sequence has come through a structured output."""
+
+    def accept(self, token: int) -> object: ...
+    @classmethod
+    def fill_masks(cls, grammars: Sequence[Self], masks: np.ndarray) -> None: ...
 
 
 class Constraints:
-    """Bans and biases as logit edits, and an allow-list as a bit mask.
-
-    An edit is (token, condition, float32 bits to add). It applies if the condition is `ALWAYS` or
-    equals the sequence's latest token. The device checks that, since it has the token a step
-    before the host does: so banned phrases do not make the host wait.
-    """
+    """A request's allow-list, bad words and min_tokens."""
 
     def __init__(
         self,
@@ -27,62 +30,47 @@ class Constraints:
         stop_ids: Collection[int] = (),
         min_tokens: int = 0,
         phrases: Iterable[tuple[int, ...]] = (),
-        bias: Mapping[int, float] | None = None,
         allowed: Collection[int] | None = None,
     ) -> None:
-        self.stop_ids, self._min_tokens = frozenset(stop_ids), min_tokens
-        banned = set()
-        endings = defaultdict(list)
-        for phrase in set(phrases):
-            if len(phrase) == 1:
-                banned.add(phrase[0])
-            else:
-                endings[phrase[:-2]].append((phrase[-1], phrase[-2], _BAN))
-        added = {**(bias or {}), **dict.fromkeys(banned, -np.inf)}
-        self._always = _edits((t, ALWAYS, np.float32(v).view(np.int32)) for t, v in added.items())
-        self._too_early = _edits((token, ALWAYS, _BAN) for token in stop_ids if min_tokens)
-        self._endings = {stem: _edits(edits) for stem, edits in endings.items()}
-        self._stem_lengths = sorted({len(stem) for stem in endings})
-        self._most_edits = len(added) + len(self._too_early) + sum(map(len, endings.values()))
-        self.has_edits = self._most_edits > 0
+        self.stop_ids = frozenset(stop_ids)
+        self._min_tokens = min_tokens
 
-        self.mask = None if allowed is None else _bit_mask(allowed, vocab_size)
-        excluded = {token for token, value in added.items() if value == -np.inf}
-        excluded |= self.stop_ids if min_tokens else set()
+        endings = defaultdict(list)
+        for phrase in sorted(set(phrases)):
+            endings[phrase[:-1]].append(phrase[-1])
+        banned = endings.pop((), [])
+        self._endings = {prefix: tuple(tokens) for prefix, tokens in endings.items()}
+        self._prefix_lengths = sorted({len(prefix) for prefix in endings})
+        self.depends_on_output = bool(min_tokens or endings)
+
+        excluded = {*banned, *self.banned_after([])}
         if len(excluded) >= vocab_size or (allowed is not None and excluded.issuperset(allowed)):
             raise ValueError(
-                "allowed_token_ids, bad_words, logit_bias and min_tokens together leave no token "
-                "to sample; relax one of them"
+                "allowed_token_ids, bad_words and min_tokens together leave no token to sample; "
+                "relax one of them"
             )
 
-    def is_steady(self, generated: int, tokens: int) -> bool:
-        """Whether one short list of edits is all that the next `tokens` tokens need."""
-        if self.mask is not None or any(self._stem_lengths):
-            return False
-        changes = generated < self._min_tokens < generated + tokens or (
-            generated == 0 and bool(self._endings)
-        )
-        return not changes and self._most_edits <= EDITS_PER_ROW
+        self.mask: np.ndarray | None = None  # what holds at every position
+        if allowed is not None or banned:
+            bits = np.full(32 * mask_words(vocab_size), allowed is None)
+            bits[list(allowed or ())] = True
+            bits[banned] = False
+            self.mask = np.packbits(bits, bitorder="little").view(np.uint32)
 
-    def edits(self, output: list[int], generated: int) -> np.ndarray:
-        """[edits, 3] for the token after `generated` others; `output` may lack the latest one."""
-        parts = [self._always]
-        if generated < self._min_tokens:
-            parts.append(self._too_early)
-        latest = generated - 1
-        for length in self._stem_lengths:
-            if length <= latest:
-                ending = self._endings.get(tuple(output[latest - length : latest]))
-                if ending is not None:
-                    parts.append(ending)
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    def banned_after(self, output: list[int]) -> tuple[int, ...]:
+        """The tokens that may not follow `output`, besides those that `mask` forbids."""
+        banned = tuple(self.stop_ids) if len(output) < self._min_tokens else ()
+        for length in self._prefix_lengths:
+            if length > len(output):
+                break
+            banned += self._endings.get(tuple(output[-length:]), ())
+        return banned
 
 
-def _edits(edits: Iterable[tuple[int, int, int | np.integer]]) -> np.ndarray:
-    return np.array(list(edits), np.int32).reshape(-1, 3)
+def mask_words(vocab_size: int) -> int:
+    return -(-vocab_size // 32)
 
 
-def _bit_mask(tokens: Collection[int], vocab_size: int) -> np.ndarray:
-    bits = np.zeros(vocab_size + -vocab_size % 32, bool)
-    bits[list(tokens)] = True
-    return np.packbits(bits, bitorder="little").view(np.uint32)
+def forbid(mask: np.ndarray, tokens: Sequence[int]) -> None:
+    words, bits = np.divmod(np.array(tokens, np.uint32), np.uint32(32))
+    np.bitwise_and.at(mask, words, ~(np.uint32(1) << bits))

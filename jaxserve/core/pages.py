@@ -20,7 +20,8 @@ class PagePool:
     """The only place where a reference count changes. Every operation is all or nothing."""
 
     def __init__(self, total: int, page_size: int) -> None:
-        self.total, self.page_size = total, page_size
+        self.total = total
+        self.page_size = page_size
         self.cache = PrefixCache()
         self._references = [0] * total
         self._blank = list(reversed(range(total)))
@@ -68,7 +69,8 @@ class PagePool:
             if must_copy + missing > self.available:
                 return False
             if must_copy:
-                shared, pages[-1] = pages[-1], self._take()
+                shared = pages[-1]
+                pages[-1] = self._take()
                 self._references[shared] -= 1
                 # The device does a step's copies at once, so a copy of a copy reads the original.
                 self._copies[pages[-1]] = self._copies.get(shared, shared)
@@ -80,29 +82,35 @@ class PagePool:
         lease.length = length
         return True
 
-    def trade(self, leases: list[Lease], tables: list[array[int]]) -> None:
-        """Gives each lease a table of as many pages, all drawn from those that the leases hold."""
-        changes = [
-            (lease, column, old, new)
-            for lease, table in zip(leases, tables, strict=True)
-            for column, (old, new) in enumerate(zip(lease.pages, table, strict=True))
-            if old != new
-        ]
-        for lease, column, _, new in changes:
-            lease.pages[column] = new
-            self._references[new] += 1
-        for _, _, old, _ in changes:
-            self._drop(old)
+    def trade(self, leases: list[Lease], parents: list[int], columns: range) -> int:
+        """In these columns, gives lease i the pages of lease `parents[i]`.
+
+        Returns how many of the columns, from the first, then have one page for all.
+        """
+        common = 0
+        for index, column in enumerate(columns):
+            before = [lease.pages[column] for lease in leases]
+            after = [before[parent] for parent in parents]
+            for lease, page in zip(leases, after, strict=True):
+                lease.pages[column] = page
+                self._references[page] += 1
+            for page in before:
+                self._drop(page)
+            if common == index and len(set(after)) == 1:
+                common += 1
+        return common
 
     def close(self, lease: Lease) -> None:
         # Backwards, so that a cached prefix is reused from its end and the rest stays reachable.
         for page in reversed(lease.pages):
             self._drop(page)
-        lease.pages, lease.length = array("i"), 0
+        lease.pages = array("i")
+        lease.length = 0
 
     def take_copies(self) -> dict[int, int]:
         """The copies, from each target page to its source, that must precede the next writes."""
-        copies, self._copies = self._copies, {}
+        copies = self._copies
+        self._copies = {}
         return copies
 
     def clear_cache(self) -> None:
@@ -117,8 +125,8 @@ class PagePool:
             assert len(lease.pages) == self.pages_for(lease.length), "a lease has the wrong size"
             held.update(lease.pages)
         assert self._references == [held[page] for page in range(self.total)], "a count is wrong"
-        places = sorted([*held, *self._blank, *self._idle])
-        assert places == list(range(self.total)), "a page is lost, or in two places"
+        pages = sorted([*held, *self._blank, *self._idle])
+        assert pages == list(range(self.total)), "a page is lost, or in two places"
         assert all(page in self.cache for page in self._idle), "an idle page is not cached"
         assert not any(page in self.cache for page in self._blank), "a blank page is cached"
 

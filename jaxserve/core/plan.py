@@ -1,65 +1,114 @@
-"""What the scheduler asks of the device for one step, and what comes back."""
+"""The messages between the scheduler and the device. They hold no request and no sequence."""
 
 from __future__ import annotations
 
-from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxserve.core.prompt import Prompt
-from jaxserve.core.request import Sequence
+from jaxserve.core.prompt import ImageSpan
+from jaxserve.sampling_params import SamplingParams
+
+# In place of a token, or a beam's parent, that the step in flight is still choosing.
+UNSEEN = -1
 
 NO_TOKEN_LEFT = "the request's constraints left no token to sample"
 NOT_FINITE = "the logits were NaN or infinite; check the weights, or use a wider dtype"
 
 
-@dataclass(slots=True)
-class Chunk:
-    """Positions `start` to `stop` of one sequence."""
+class Chunks(NamedTuple):
+    """Runs of adjacent tokens, one for each sequence in the step. Every field is [chunks]."""
 
-    sequence: Sequence
-    start: int
-    stop: int
-    stored: int  # positions before this are in the pages already, and must not be written
-    pages: array[int]
-    tokens: list[int]  # as `Sequence.tokens` gives them
+    slots: np.ndarray
+    starts: np.ndarray  # the position of the first token
+    stops: np.ndarray  # one past the position of the last
+    stored: np.ndarray  # positions before this are in the pages already, and must not be written
+    shareable: np.ndarray  # leading pages that attention may read once for several chunks
+    shifts: np.ndarray  # what images add to the rotary positions of the tokens after them
 
 
-@dataclass(slots=True)
-class Scoring:
-    """Prompt positions `start` to `stop`, each scored from the hidden state one before it."""
+class Admission(NamedTuple):
+    """What the device keeps for a sequence, written once when it takes its slot."""
+
+    slot: int
+    params: SamplingParams
+    random_key: tuple[int, int]
+    prompt_length: int
+    is_beam: bool
+    pages: np.ndarray
+
+
+class Inheritance(NamedTuple):
+    """A beam takes over the first `length` cached tokens of its parent."""
+
+    slot: int
+    parent: int  # a slot, or UNSEEN
+    length: int
+
+
+class Scoring(NamedTuple):
+    """Prompt tokens to score, each from the hidden state one position before it."""
 
     chunk: int
-    start: int
-    stop: int
+    offset: int  # in the chunk, of the hidden state that scores the first of them
+    tokens: np.ndarray
     top: int
-    destinations: list[np.ndarray]
+
+
+class ImageRun(NamedTuple):
+    """The tokens of one image that lie in one chunk."""
+
+    chunk: int
+    offset: int  # in the chunk
+    image: ImageSpan
+    start: int  # in the image
+    length: int
 
 
 @dataclass(slots=True)
 class Plan:
-    budget: int  # tokens that may still be added
-    chunks: list[Chunk] = field(default_factory=list)
-    draws: list[int] = field(default_factory=list)  # the chunks that are followed by a new token
-    scorings: list[Scoring] = field(default_factory=list)
-    copies: dict[int, int] = field(default_factory=dict)  # from target page to source page
-    steps: int = 1  # above 1 it is a burst: every chunk is one token, and draws this many
-    lockstep: int = 0  # draws that the host must see before their sequences go on
+    """One forward pass, and what must be on the device before it."""
 
-    # The scheduler's notes while it plans.
-    unwritten: set[Prompt] = field(default_factory=set)  # prompts whose pages this step fills
-    promised: int = 0  # pages that running sequences need but have not taken yet
-    preempted: bool = False
+    chunks: Chunks
+    tokens: np.ndarray  # of all chunks, end to end
+    page_table: np.ndarray  # [chunks, pages of the longest], padded with page 0
+    draws: np.ndarray  # the chunks that are followed by a new token
+    admissions: list[Admission]
+    inheritances: list[Inheritance]
+    copies: dict[int, int]  # from target page to source page
+    scorings: list[Scoring]
+    images: list[ImageRun]
+    positions: dict[int, np.ndarray]  # [axes, tokens] by chunk, for prompt tokens under M-RoPE
+
+
+class Ranking(NamedTuple):
+    """A beam search whose beams all have their candidates."""
+
+    slots: list[int]
+    logprobs: list[float]  # of each beam so far
+    stop_ids: list[int]  # tokens with which a beam cannot go on
+
+
+@dataclass(slots=True)
+class Sampling:
+    """What a step's draws need that depends on the tokens of the step before."""
+
+    mask_slots: list[int]
+    masks: np.ndarray  # [slots, words]: token i is allowed if bit i % 32 of word i // 32 is set
+    rankings: list[Ranking]
+    processors: dict[int, Callable[[np.ndarray], np.ndarray]]  # by draw, from logits to logits
 
 
 @dataclass(slots=True)
 class Result:
-    """The outcome of a plan. All but `scores` go by draw."""
+    """The outcome of a step."""
 
-    tokens: list[list[int]] = field(default_factory=list)  # one a step, up to any error
-    errors: dict[int, str] = field(default_factory=dict)
-    logprobs: np.ndarray | None = None  # [draws, steps, width], logprob tables
-    candidates: np.ndarray | None = None  # [draws, candidates, 2], for beams
-    rankings: np.ndarray | None = None  # [draws, steps, 2, 3], for beams in a burst
+    tokens: list[int] = field(default_factory=list)  # by draw
+    errors: dict[int, str] = field(default_factory=dict)  # by draw
+    logprobs: np.ndarray | None = None  # [draws, width], a logprob table
+    # [beams, candidates, 3] of (beam, token, logprob bits). The rows of a search, read in order,
+    # are all of its continuations, best first.
+    rankings: np.ndarray | None = None
     scores: np.ndarray | None = None  # [scored positions, width], a logprob table

@@ -39,7 +39,8 @@ class PrefixCache:
         """Lists a full page. If its prefix is listed already, only better scores are kept."""
         entry = self._entries.get(key)
         if entry is None:
-            self._entries[key], self._keys[page] = CachedPage(page, scores), key
+            self._entries[key] = CachedPage(page, scores)
+            self._keys[page] = key
         elif scores is not None and (entry.scores is None or entry.scores.size < scores.size):
             entry.scores = scores
 

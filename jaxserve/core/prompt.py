@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from jaxserve.core.pages import Lease
 from jaxserve.core.prefix_cache import page_key
 from jaxserve.outputs import table_width
-
-if TYPE_CHECKING:
-    from jaxserve.core.request import Sequence
 
 
 class PromptScores:
@@ -23,7 +21,9 @@ class PromptScores:
     """
 
     def __init__(self, top: int, page_size: int) -> None:
-        self.top, self.page_size, self.width = top, page_size, table_width(top)
+        self.top = top
+        self.page_size = page_size
+        self.width = table_width(top)
         self.planned = 1  # positions before this are accounted for; the first has no score
         self.blocks: list[np.ndarray] = []
 
@@ -72,12 +72,11 @@ class Prompt:
     identity: np.ndarray | None = None  # [length] int64, if ids alone do not tell prompts apart
     scores: PromptScores | None = None
     sequences: int = 0  # how many have yet to finish
-    leader: Sequence | None = None  # a running one, from whose pages the others can fork
+    leader: Lease | None = None  # that of a running sequence, which the others can fork
     keys: list[bytes] = field(default_factory=list)  # of its full pages, once it is admitted
 
     def __post_init__(self) -> None:
         self.length = len(self.tokens)
-        self.ends_in_image = any(span.offset + span.length == self.length for span in self.images)
         # Generated tokens count on from the prompt's highest position.
         self.shift = 0 if self.positions is None else int(self.positions.max()) + 1 - self.length
 
@@ -89,13 +88,13 @@ class Prompt:
         return hashlib.blake2b(self.salt.encode(errors="surrogatepass"), digest_size=16).digest()
 
     def name_pages(self, page_size: int) -> None:
-        if not self.keys and self.length >= page_size:
-            key = self.root_key()
-            for page in self.identities(0, self.length - self.length % page_size).reshape(
-                -1, page_size
-            ):
-                key = page_key(key, page)
-                self.keys.append(key)
+        if self.keys:
+            return
+        key = self.root_key()
+        whole = self.length - self.length % page_size
+        for page in self.identities(0, whole).reshape(-1, page_size):
+            key = page_key(key, page)
+            self.keys.append(key)
 
     def fingerprint(self) -> bytes:
         """Equal for prompts that give the model the same input."""

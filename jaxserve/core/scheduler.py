@@ -1,19 +1,27 @@
-"""Decides what each step computes, and digests what it gave."""
+"""Decides what each step computes, and owns the way in and the way out of every sequence."""
 
 from __future__ import annotations
 
+import bisect
 from collections import OrderedDict
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from jaxserve.core.bursts import Bursts
+from jaxserve.core.beams import device_can_choose
 from jaxserve.core.pages import PagePool
-from jaxserve.core.plan import NO_TOKEN_LEFT, Chunk, Plan, Result, Scoring
+from jaxserve.core.plan import UNSEEN, Admission, Inheritance
 from jaxserve.core.prefix_cache import CachedPage
-from jaxserve.core.request import Ending, Request, Sequence, ending, is_uneventful
-from jaxserve.outputs import table_width
+from jaxserve.core.request import Request, Sequence
+from jaxserve.core.slots import SlotPool
+from jaxserve.core.step import Step
+from jaxserve.sampling_params import RequestOutputKind
+
+# While a stream is decoding, a step takes about this many prompt tokens, so that the stream does
+# not stall. That is enough to keep a GPU's matrix units busy.
+STREAMING_PREFILL = 512
+# A longer queue of prompts is worked off faster, this share of it at each step.
+BACKLOG_SHARE = 1 / 4
 
 
 @dataclass
@@ -36,12 +44,14 @@ class Scheduler:
         self,
         pool: PagePool,
         max_sequences: int,
-        token_budget: int,
+        step_sizes: tuple[int, ...],  # in tokens, ascending; the device pads a step to the next
         prefix_caching: bool,
-        bursts: Bursts,
     ) -> None:
-        self.pool, self.max_sequences, self.bursts = pool, max_sequences, bursts
-        self.token_budget, self.prefix_caching = token_budget, prefix_caching
+        self.pool = pool
+        self.slots = SlotPool(max_sequences)
+        self.max_sequences = max_sequences
+        self.step_sizes = step_sizes
+        self.prefix_caching = prefix_caching
         # Ordered sets, oldest first. The beams of one search stand together in one of them.
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
@@ -55,246 +65,255 @@ class Scheduler:
 
     def audit(self) -> None:
         self.pool.audit(seq.lease for seq in self.running if seq.lease)
+        self.slots.audit(seq.slot for seq in self.running if seq.slot is not None)
 
     # Planning
 
-    def plan(self) -> Plan:
-        plan = Plan(self.token_budget)
-        for seq in list(self.running):
-            if plan.budget and seq in self.running:
-                self._schedule(seq, plan)
-        while self.waiting and plan.budget and not plan.preempted:
-            unit = _unit(next(iter(self.waiting)))
-            if not self._has_room(unit, plan):
+    def plan(self) -> Step:
+        step = Step(self._token_budget())
+        self._schedule_all(list(self.running), step)
+        while self.waiting and step.budget and not step.preempted:
+            group = _scheduled_together(next(iter(self.waiting)))
+            if not self._can_admit(group, step):
                 break
-            for seq in unit:
+            for seq in group:
                 self.running[seq] = self.waiting.pop(seq)
-            for seq in unit:
-                if plan.budget and seq in self.running:
-                    self._schedule(seq, plan)
-        if self.bursts.suit(plan, self.running, self.pool):
-            self.bursts.lengthen(plan, self.pool)
-        plan.copies = self.pool.take_copies()
-        self.counts.steps += bool(plan.chunks)
-        return plan
+            self._schedule_all(group, step)
+        step.copies = self.pool.take_copies()
+        self.counts.steps += not step.is_empty
+        return step
 
-    def _has_room(self, unit: list[Sequence], plan: Plan) -> bool:
-        """Admission asks for all the pages of a prompt, lest it be preempted half way."""
-        if len(self.running) + len(unit) > self.max_sequences:
+    def _token_budget(self) -> int:
+        most = self.step_sizes[-1]
+        youngest = next(reversed(self.running), None)
+        if youngest is None or not (self.waiting or youngest.computed < youngest.length - 1):
+            return most
+        if not any(map(_is_decoding_stream, self.running)):
+            return most
+        backlog = youngest.length - youngest.computed
+        for seq in self.waiting:
+            if backlog * BACKLOG_SHARE > most:
+                break
+            backlog += seq.length // seq.prompt.sequences
+        wanted = len(self.running) + max(STREAMING_PREFILL, backlog * BACKLOG_SHARE)
+        return self.step_sizes[bisect.bisect_left(self.step_sizes, min(wanted, most))]
+
+    def _can_admit(self, group: list[Sequence], step: Step) -> bool:
+        """Admission asks for all the pages of a prompt, so that it is not preempted half way."""
+        first = group[0]
+        if len(self.running) + len(group) > self.max_sequences:
             return False
-        first = unit[0]
-        needed = sum(map(self._pages_past_fork, unit))
-        if not _has_leader(first):
+        if first.in_flight:  # It was preempted, and that token is in a slot that it has lost.
+            return False
+        needed = sum(map(self._pages_past_fork, group))
+        if first.prompt.leader is None:
             leased = sum(self.pool.is_leased(hit.page) for hit in self._cached_pages(first))
             needed += (first.prompt.length - 1) // self.pool.page_size - leased
-        return needed + plan.promised <= self.pool.available
+        return needed + step.promised <= self.pool.available
 
     def _pages_past_fork(self, seq: Sequence) -> int:
         return self.pool.pages_for(seq.length) - (seq.prompt.length - 1) // self.pool.page_size
 
-    def _schedule(self, seq: Sequence, plan: Plan) -> None:
-        """Adds as much of the sequence to the plan as is ready and fits."""
-        if seq.in_flight and (seq.lockstep or seq.generated >= seq.request.max_tokens):
+    def _schedule_all(self, sequences: list[Sequence], step: Step) -> None:
+        for seq in sequences:
+            if step.budget and seq in self.running:
+                self._schedule(seq, step)
+
+    def _schedule(self, seq: Sequence, step: Step) -> None:
+        """Adds as much of the sequence to the step as is ready and fits."""
+        request = seq.request
+        prompt = seq.prompt
+        generated = len(seq.output) + seq.in_flight
+        if seq.in_flight and generated >= request.max_tokens:
+            return
+        if request.beams and not self._inherit(request, step):
             return
         if seq.lease is None:
-            self._start(seq, plan)
-        lease, prompt = seq.lease, seq.prompt
+            self._open_lease(seq, step)
+        lease = seq.lease
         if lease is None:
-            plan.promised += self._pages_past_fork(seq)
+            step.promised += self._pages_past_fork(seq)
             return
-        start, length, stored = seq.computed, seq.length, lease.length
-        stop = min(length, start + plan.budget)
+
+        length = prompt.length + generated
+        start = seq.computed
+        stop = min(length, start + step.budget)
         if start < prompt.length - 1:
-            plan.unwritten.add(prompt)
+            step.unwritten.add(prompt)
             if prompt.sequences > 1 and not seq.output:
-                # Wait before the last token, so that the others fork and all draw in step.
+                # Wait before the last token, so that the others fork and all draw together.
                 stop = min(stop, prompt.length - 1)
         if stop <= start:
             return
+        stored = lease.length
         while not self.pool.extend(lease, stop):
-            plan.preempted = True
-            self._preempt(_unit(next(reversed(self.running))))
+            step.preempted = True
+            self._preempt(_scheduled_together(next(reversed(self.running))))
             if seq.lease is None:
                 return
 
-        if start < prompt.length:
-            self.counts.prompt_tokens_computed += min(stop, prompt.length) - start
-            self._plan_scores(seq, min(stop + 1, prompt.length), plan)
-        plan.chunks.append(Chunk(seq, start, stop, stored, lease.pages, seq.tokens(start, stop)))
-        plan.budget -= stop - start
+        if seq.slot is None:
+            self._take_slot(seq, step)
+        step.add_chunk(seq, start, stop, stored)
         seq.computed = stop
-        if self.prefix_caching and stop >= (seq.listed + 1) * self.pool.page_size:
-            self._list_pages(seq)
+        if start < prompt.length:
+            step.add_prompt_inputs(prompt, start, stop)
+            self.counts.prompt_tokens_computed += min(stop, prompt.length) - start
+        if self.prefix_caching and stop >= (seq.offered_pages + 1) * self.pool.page_size:
+            self._offer_pages(seq)
         if stop == length:
-            seq.row = len(plan.draws)
-            plan.draws.append(len(plan.chunks) - 1)
-            plan.lockstep += seq.lockstep
-            seq.in_flight += seq.request.beams is None
+            step.add_draw(seq)
+            if request.beams:
+                self._rank_when_complete(request, step)
+            else:
+                seq.in_flight += 1
 
-    def _start(self, seq: Sequence, plan: Plan) -> None:
+    def _open_lease(self, seq: Sequence, step: Step) -> None:
         """Gives a sequence its lease, unless it must wait for another to compute their prompt."""
-        prompt, leader, scores = seq.prompt, seq.prompt.leader, seq.prompt.scores
-        if leader and leader.lease:
+        prompt = seq.prompt
+        if prompt.leader:
             # A page is copied before the step that asks for it, so it must be written by then.
-            if leader.computed < prompt.length - 1 or prompt in plan.unwritten:
+            if prompt.leader.length < prompt.length - 1 or prompt in step.unwritten:
                 return
-            seq.lease = self.pool.fork(leader.lease, prompt.length - 1)
+            seq.lease = self.pool.fork(prompt.leader, prompt.length - 1)
             seq.computed = prompt.length - 1
         else:
             hits = self._cached_pages(seq)
-            seq.lease = self.pool.open(hit.page for hit in hits)
+            seq.lease = prompt.leader = self.pool.open(hit.page for hit in hits)
             seq.computed = seq.lease.length
-            prompt.leader = seq
-            plan.unwritten.add(prompt)
+            step.unwritten.add(prompt)
+            scores = prompt.scores
             if scores and scores.planned < prompt.length:
                 for page, hit in enumerate(hits):
                     if scores.lacks(page) and hit.scores is not None:
                         scores.borrow(page, hit.scores)
                 # Scoring a token takes the hidden state before it, which no page holds.
                 seq.computed = min(seq.computed, scores.planned - 1)
-        seq.listed = seq.lease.length // self.pool.page_size
+        seq.offered_pages = seq.lease.length // self.pool.page_size
         if seq.request.cached_tokens is None:
             seq.request.cached_tokens = seq.computed
             self.counts.prompt_tokens_cached += seq.computed
 
-    def _plan_scores(self, seq: Sequence, stop: int, plan: Plan) -> None:
-        scores = seq.prompt.scores
-        if scores and (start := scores.planned) < stop:
-            scoring = Scoring(len(plan.chunks), start, stop, scores.top, scores.plan(stop))
-            plan.scorings.append(scoring)
+    def _take_slot(self, seq: Sequence, step: Step) -> None:
+        assert seq.lease
+        seq.slot = self.slots.take()
+        seq.is_constrained = True
+        seq.banned = None
+        admission = Admission(
+            slot=seq.slot,
+            params=seq.request.params,
+            random_key=seq.random_key,
+            prompt_length=seq.prompt.length,
+            is_beam=seq.request.beams is not None,
+            pages=np.array(seq.lease.pages, np.int32),
+        )
+        step.admissions.append(admission)
+
+    # Beams
+
+    def _rank_when_complete(self, request: Request, step: Step) -> None:
+        """Counts a beam's draw. Under a small budget a search's draws take several steps."""
+        search = request.beams
+        assert search
+        search.drawn += 1
+        if search.drawn == search.width:
+            search.drawn = 0
+            search.must_inherit = True
+            step.searches.append(request)
+            for beam in request.sequences:
+                beam.in_flight += 1
+
+    def _inherit(self, request: Request, step: Step) -> bool:
+        """Has the beams take over their parents' histories. False if they must wait instead."""
+        search = request.beams
+        assert search
+        if not search.must_inherit:
+            return True
+        beams = request.sequences
+        is_unseen = beams[0].in_flight > 0
+        if is_unseen and not device_can_choose(request.stop_rule):
+            return False
+        search.must_inherit = False
+        for index, beam in enumerate(beams):
+            parent = UNSEEN if is_unseen else beams[search.parents[index]].slot
+            assert beam.slot is not None and parent is not None
+            step.inheritances.append(Inheritance(beam.slot, parent, beam.computed))
+        return True
 
     # The prefix cache
 
-    def _cacheable(self, seq: Sequence) -> int:
-        """The tokens that are known and here to stay. A beam's output is not."""
+    def _final_tokens(self, seq: Sequence) -> int:
+        """Tokens that cannot change, so their pages may be cached. A beam's output can."""
         return seq.prompt.length + (0 if seq.request.beams else len(seq.output))
 
     def _cached_pages(self, seq: Sequence) -> list[CachedPage]:
         """The longest run of cached pages that leaves the sequence a token to compute."""
         if not self.prefix_caching:
             return []
-        size, scores, hits = self.pool.page_size, seq.prompt.scores, []
-        seq.prompt.name_pages(size)
+        page_size = self.pool.page_size
+        seq.prompt.name_pages(page_size)
+        scores = seq.prompt.scores
         if scores and scores.planned == seq.prompt.length:
             scores = None
-        for page in range(min(self._cacheable(seq), seq.length - 1) // size):
-            hit = self.pool.cache.get(seq.page_key(page, size))
+        hits = []
+        for page in range(min(self._final_tokens(seq), seq.length - 1) // page_size):
+            hit = self.pool.cache.get(seq.page_key(page, page_size))
             if hit is None or (scores and scores.lacks(page) and not scores.can_borrow(hit.scores)):
                 break
             hits.append(hit)
         return hits
 
-    def _list_pages(self, seq: Sequence) -> None:
+    def _offer_pages(self, seq: Sequence) -> None:
         """Offers full pages to the cache as soon as they are planned.
 
         Each layer writes all its keys before it reads any, so a sequence admitted later in this
         same step can use them already.
         """
         assert seq.lease
-        size, prompt = self.pool.page_size, seq.prompt
-        for page in range(seq.listed, min(seq.computed, self._cacheable(seq)) // size):
-            block = (
-                prompt.scores.blocks[page] if prompt.scores and page < len(prompt.keys) else None
-            )
-            self.pool.cache.add(seq.page_key(page, size), seq.lease.pages[page], block)
-            seq.listed = page + 1
-
-    # Committing
-
-    def commit(self, plan: Plan, result: Result) -> list[Request]:
-        """Digests a step, and returns the requests that have news."""
-        if result.scores is not None:
-            # Also for requests that have ended: others may have borrowed their blocks.
-            _scatter(result.scores, (v for scoring in plan.scorings for v in scoring.destinations))
-        changed: dict[Request, None] = {}
-        for row, index in enumerate(plan.draws):
-            chunk = plan.chunks[index]
-            seq, request = chunk.sequence, chunk.sequence.request
-            if seq.finish_reason:
-                continue
-            if not request.beams:
-                seq.in_flight -= plan.steps
-                self._commit_tokens(seq, result, row)
-            elif seq.lease and seq.lease.pages is chunk.pages:  # else it was preempted since
-                self._commit_beam(seq, result, row)
-            if row in result.errors and not seq.finish_reason:
-                self.end(request, "error", result.errors[row])
-            if not request.beams or request.finished:
-                changed[request] = None
-        return list(changed)
-
-    def _commit_tokens(self, seq: Sequence, result: Result, row: int) -> None:
-        request, tokens, output = seq.request, result.tokens[row], seq.output
-        before = len(output)
-        end: Ending | None = None
-        if request.max_tokens == 0:
-            end = ("length", None) if tokens else None
-        elif is_uneventful(request, tokens, before):
-            output += tokens
-        else:
-            for token in tokens:
-                output.append(token)
-                if end := ending(request, token, len(output), seq.text):
-                    break
-        kept = len(output) - before
-        self.counts.generated_tokens += kept
-        if (top := request.params.logprobs) is not None:
-            assert result.logprobs is not None
-            seq.logprobs += result.logprobs[row, :kept, : table_width(top)].tobytes()
-        if end:
-            self._finish(seq, *end)
-        elif seq.grammar and kept:
-            try:
-                seq.grammar.accept(output[-1])
-            except Exception as error:
-                self.end(request, "error", f"structured_outputs failed: {error}")
-
-    def _commit_beam(self, seq: Sequence, result: Result, row: int) -> None:
-        request, search = seq.request, seq.request.beams
-        assert search
-        before = search.length
-        if result.rankings is None:
-            assert result.candidates is not None
-            if row not in result.errors:
-                search.report(request, self.pool, seq.index, result.candidates[row])
-        elif seq.index == 0:
-            rows = slice(row, row + search.width)
-            steps = min(map(len, result.tokens[rows]))
-            search.follow(request, self.pool, result.rankings[rows, :steps])
-        self.counts.generated_tokens += search.width * (search.length - before)
-        if search.is_over:
-            self.end(request, *(("stop", None) if search.best else ("error", NO_TOKEN_LEFT)))
+        page_size = self.pool.page_size
+        prompt = seq.prompt
+        full = min(seq.computed, self._final_tokens(seq)) // page_size
+        for page in range(seq.offered_pages, full):
+            scores = None
+            if prompt.scores and page < len(prompt.keys):
+                scores = prompt.scores.blocks[page]
+            self.pool.cache.add(seq.page_key(page, page_size), seq.lease.pages[page], scores)
+            seq.offered_pages = page + 1
 
     # Leaving
 
-    def end(self, request: Request, reason: str, detail: str | None = None) -> None:
-        """Ends whatever is left of a request, wherever it stands. Doing so twice is harmless."""
-        for seq in request.sequences:
-            if seq.finish_reason is None:
-                self._finish(seq, reason, detail)
-
-    def reset(self, reason: str, detail: str | None = None) -> None:
-        """Ends every request and takes a new pool, since an interrupt may have torn the old one."""
-        for request in self.requests():
-            for seq in request.sequences:
-                seq.lease = None
-            self.end(request, reason, detail)
-        self.running.clear()
-        self.waiting.clear()
-        self.pool = PagePool(self.pool.total, self.pool.page_size)
-
-    def forget_pages(self) -> None:
-        """For when the contents of the pages are void. Running sequences will be recomputed."""
-        self._preempt(list(self.running))
-        self.pool.clear_cache()
-
-    def _finish(self, seq: Sequence, reason: str, detail: int | str | None = None) -> None:
-        seq.finish_reason, seq.stop_reason = reason, detail
+    def finish(self, seq: Sequence, reason: str, detail: int | str | None = None) -> None:
+        seq.finish_reason = reason
+        seq.stop_reason = detail
         seq.request.unfinished -= 1
         self._release(seq)
         seq.prompt.sequences -= 1
         if not seq.prompt.sequences:
             seq.prompt.images = ()  # pixels are too large to wait for the garbage collector
+
+    def end(self, request: Request, reason: str, detail: str | None = None) -> None:
+        """Ends whatever is left of a request, wherever it stands. Doing so twice is harmless."""
+        for seq in request.sequences:
+            if seq.finish_reason is None:
+                self.finish(seq, reason, detail)
+
+    def reset(self, reason: str, detail: str | None = None) -> None:
+        """Ends every request and takes new pools, since an interrupt may have torn the old ones."""
+        for request in self.requests():
+            request.prompt.leader = None
+            for seq in request.sequences:
+                seq.lease = None
+                seq.slot = None
+            self.end(request, reason, detail)
+        self.running.clear()
+        self.waiting.clear()
+        self.pool = PagePool(self.pool.total, self.pool.page_size)
+        self.slots = SlotPool(self.max_sequences)
+
+    def forget_pages(self) -> None:
+        """For when the contents of the pages are void. Running sequences will be recomputed."""
+        self._preempt(list(self.running))
+        self.pool.clear_cache()
 
     def _preempt(self, sequences: list[Sequence]) -> None:
         for seq in reversed(sequences):
@@ -307,30 +326,30 @@ class Scheduler:
         """The one way out, for finishing, aborting, failing and preempting alike."""
         self.running.pop(seq, None)
         self.waiting.pop(seq, None)
-        if seq.lease:
-            self.pool.close(seq.lease)
-        seq.lease, seq.computed = None, 0
+        if seq.slot is not None:
+            self.slots.give_back(seq.slot)
+        lease = seq.lease
+        seq.slot = None
+        seq.lease = None
+        seq.computed = 0
         if seq.request.beams:
-            seq.request.beams.reports.clear()
-        if seq.prompt.leader is seq:
+            seq.request.beams.forget_device_state()
+        if lease is None:
+            return
+        self.pool.close(lease)
+        prompt = seq.prompt
+        if prompt.leader is lease:
             # A sibling that holds the prompt takes over, so that later turns can still fork.
-            others = self.running if seq.prompt.sequences > 1 else ()
-            heirs = (other for other in others if other.prompt is seq.prompt and other.lease)
-            seq.prompt.leader = next(heirs, None)
+            others = self.running if prompt.sequences > 1 else ()
+            leases = (other.lease for other in others if other.prompt is prompt and other.lease)
+            prompt.leader = next(leases, None)
 
 
-def _unit(seq: Sequence) -> list[Sequence]:
-    """What is admitted and preempted together with this sequence."""
+def _scheduled_together(seq: Sequence) -> list[Sequence]:
+    """What is admitted and preempted as one: all the beams of a search, or a sample alone."""
     return seq.request.sequences if seq.request.beams else [seq]
 
 
-def _has_leader(seq: Sequence) -> bool:
-    return seq.prompt.leader is not None and seq.prompt.leader.lease is not None
-
-
-def _scatter(table: np.ndarray, destinations: Iterable[np.ndarray]) -> None:
-    row = 0
-    for destination in destinations:
-        count, width = destination.shape
-        destination[:] = table[row : row + count, :width]
-        row += count
+def _is_decoding_stream(seq: Sequence) -> bool:
+    is_stream = seq.request.params.output_kind is not RequestOutputKind.FINAL_ONLY
+    return is_stream and seq.computed >= seq.prompt.length

@@ -14,10 +14,12 @@ from typing import Any
 import numpy as np
 
 from jaxserve.config import EngineConfig
-from jaxserve.core.bursts import Bursts
+from jaxserve.core.commit import commit
 from jaxserve.core.pages import PagePool
 from jaxserve.core.request import Request
+from jaxserve.core.sampling import prepare_sampling
 from jaxserve.core.scheduler import Scheduler
+from jaxserve.core.step import Step
 from jaxserve.engine.delivery import Delivery, beam_output
 from jaxserve.engine.intake import Intake, Params
 from jaxserve.engine.readiness import Readiness
@@ -26,9 +28,10 @@ from jaxserve.engine.updates import Adapter, Updates, Weights
 from jaxserve.models.weights import orbax_format
 from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.outputs import BeamSearchOutput, RequestOutput, Stats
+from jaxserve.runtime.launcher import Launch
 from jaxserve.runtime.memory import MemoryPlan
-from jaxserve.runtime.runner import Launch, Runner
-from jaxserve.runtime.weight_store import Residence
+from jaxserve.runtime.runner import Runner
+from jaxserve.runtime.weight_store import WeightStore
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.text.codec import Codec
 from jaxserve.vision.prompts import pictures_in
@@ -55,11 +58,10 @@ class Engine:
         self.scheduler = Scheduler(
             PagePool(geometry.pages, geometry.page_size),
             geometry.max_sequences,
-            geometry.max_tokens,
+            geometry.token_buckets,
             config.enable_prefix_caching,
-            Bursts(geometry.decode_steps, geometry.max_model_len),
         )
-        self.in_flight: Launch | None = None
+        self.in_flight: tuple[Step, Launch] | None = None
 
         # Held weakly, so that dropping an engine frees the device without a garbage collection.
         engine = weakref.proxy(self)
@@ -67,7 +69,7 @@ class Engine:
         def drain() -> None:
             engine.drain()
 
-        self.store = Residence(self.runner.blueprint, self.runner.programs)
+        self.store = WeightStore(self.runner.blueprint, self.runner.executor)
         self.readiness = Readiness(self.store)
         self.updates = Updates(self.runner, self.scheduler, self.store, self.readiness, drain)
         self.sleeper = Sleeper(
@@ -139,30 +141,36 @@ class Engine:
         return bool(self.scheduler.running or self.scheduler.waiting or self.in_flight)
 
     def step(self) -> list[Request]:
-        """Launches the next batch, digests the one that was running, and returns what changed."""
+        """Launches the next step, commits the one that was running, and returns what changed.
+
+        The device always has work queued while the host plans, commits and builds masks.
+        """
         try:
-            plan = self.scheduler.plan()
-            previous = self.in_flight
-            self.in_flight = self.runner.launch(plan) if plan.chunks else None
-            if self.busy and not (previous or self.in_flight or plan.preempted):
-                raise RuntimeError("there are requests, but none can advance")
-            changed = self._commit(previous)
-            # Lockstep sequences sit out a step while they wait for the host. When they are many,
-            # it is better that everyone waits.
-            if not self.config.async_scheduling or 4 * plan.lockstep >= len(plan.draws) > 0:
-                changed = list(dict.fromkeys(changed + self.drain()))
+            step = self.scheduler.plan()
+            if step.is_empty:
+                if self.busy and not (self.in_flight or step.preempted):
+                    raise RuntimeError("there are requests, but none can advance")
+                return self.drain()
+
+            launcher = self.runner.launcher
+            launch = launcher.forward(step.to_plan())
+            changed = self.drain()
+            launcher.sample(launch, prepare_sampling(step, self.checkpoint.config.vocab_size))
+            self.in_flight = step, launch
+            if not self.config.async_scheduling:
+                changed += self.drain()
             return changed
         except BaseException as error:
             self._recover(error)
             raise
 
     def drain(self) -> list[Request]:
-        """Digests the step in flight, if there is one."""
-        previous, self.in_flight = self.in_flight, None
-        return self._commit(previous)
-
-    def _commit(self, launch: Launch | None) -> list[Request]:
-        return self.scheduler.commit(launch.plan, launch.wait()) if launch else []
+        """Waits for the step in flight, if there is one, and commits it."""
+        if self.in_flight is None:
+            return []
+        step, launch = self.in_flight
+        self.in_flight = None
+        return commit(self.scheduler, step, launch.wait())
 
     def _recover(self, error: BaseException) -> None:
         """Fails every request and allocates anew: a failed step may have lost donated buffers."""
@@ -203,7 +211,7 @@ class Engine:
             waiting=len(scheduler.waiting),
             pages_in_use=pool.total - pool.available,
             pages_total=pool.total,
-            compilations=self.runner.programs.compilations,
+            compilations=self.runner.executor.compilations,
             **vars(scheduler.counts),
         )
 
@@ -211,7 +219,7 @@ class Engine:
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.pool.clear_cache()
-        self.runner.tiles.clear()
+        self.runner.launcher.images.cache.clear()
 
     def sleep(self, level: int) -> None:
         self.sleeper.sleep(level)

@@ -18,7 +18,6 @@ from jaxserve.core.prompt import Prompt, PromptScores
 from jaxserve.core.request import Request
 from jaxserve.engine.delivery import text_stream
 from jaxserve.runtime.geometry import Geometry
-from jaxserve.runtime.sampler import fits_burst
 from jaxserve.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from jaxserve.text.codec import Codec
 from jaxserve.text.grammar import Grammar, Grammars
@@ -119,7 +118,6 @@ class Intake:
         params = rules.params
         request = Request(str(next(self._ids)), prompt, text, params, rules.constraints, max_tokens)
         request.beams = BeamSearch(rules.beam) if rules.beam else None
-        request.plain = fits_burst(request)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         for _ in range(params.n):
             # Without stop strings, nobody needs text before the output is read.
@@ -155,7 +153,6 @@ class Intake:
             stop_ids=stop_ids,
             min_tokens=params.min_tokens,
             phrases=phrases,
-            bias=params.logit_bias,
             allowed=params.allowed_token_ids,
         )
         return _Rules(params, beam, constraints, grammar)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jaxserve.errors import EngineAsleepError, EngineDeadError
-from jaxserve.runtime.weight_store import Residence
+from jaxserve.runtime.weight_store import WeightStore
 
 TAGS = ("weights", "kv_cache")
 DEAD = "the engine has been closed, or has failed; build a new one"
@@ -14,7 +14,7 @@ DEAD = "the engine has been closed, or has failed; build a new one"
 class Readiness:
     """The step loop, sleep and weight updates each write their own field here."""
 
-    def __init__(self, store: Residence) -> None:
+    def __init__(self, store: WeightStore) -> None:
         self._store = store
         self.dead = False
         self.asleep: set[str] = set()  # of TAGS

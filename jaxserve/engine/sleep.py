@@ -15,14 +15,14 @@ from jaxserve.errors import EngineError
 from jaxserve.runtime.devices.mesh import KEPT_BY_JAX
 from jaxserve.runtime.memory import GIB
 from jaxserve.runtime.runner import Runner
-from jaxserve.runtime.weight_store import Residence
+from jaxserve.runtime.weight_store import WeightStore
 
 
 @dataclass
 class Sleeper:
     runner: Runner
     scheduler: Scheduler
-    store: Residence
+    store: WeightStore
     readiness: Readiness
     updates: Updates
     drain: Callable[[], object]  # commits the step in flight
@@ -75,17 +75,17 @@ class Sleeper:
 
     def _allocate(self, waking: set[str]) -> None:
         """Allocates all that is waking or, on failure, none of it."""
-        programs = self.runner.programs
-        before = set(programs.buffers)
+        executor = self.runner.executor
+        before = set(executor.buffers)
         try:
             # The weights go first, so that they are copied while the driver maps the KV pages.
             if "weights" in waking:
                 self.store.restore()
             if "kv_cache" in waking:
                 self.runner.allocate()
-            jax.block_until_ready(programs.buffers)
+            jax.block_until_ready(executor.buffers)
         except BaseException:
-            programs.free(programs.buffers.keys() - before)
+            executor.free(executor.buffers.keys() - before)
             if self.runner.card:
                 self.runner.card.release()
             raise

@@ -19,7 +19,7 @@ from jaxserve.models.weights.checkpoint import Checkpoint, read_tensors
 from jaxserve.models.weights.layout import Part
 from jaxserve.runtime import tensors
 from jaxserve.runtime.runner import Runner
-from jaxserve.runtime.weight_store import Residence
+from jaxserve.runtime.weight_store import WeightStore
 
 Weights = Iterable[tuple[str, Any]] | Mapping[str, Any] | str | os.PathLike[str]
 Adapter = Mapping[str, Any] | str | os.PathLike[str] | None
@@ -30,7 +30,7 @@ Change = lora.LowRank | np.ndarray  # what an adapter adds to a tensor, or puts 
 class Updates:
     runner: Runner
     scheduler: Scheduler
-    store: Residence
+    store: WeightStore
     readiness: Readiness
     drain: Callable[[], object]  # commits the step in flight
     version: int = 0
@@ -128,7 +128,7 @@ class Updates:
         self.drain()
         self.version += 1
         self.scheduler.forget_pages()
-        self.runner.tiles.clear()
+        self.runner.launcher.images.cache.clear()
         for request in self.scheduler.requests():
             prompt = request.prompt
             if prompt.scores and prompt.scores.blocks:

@@ -1,97 +1,121 @@
-"""Packs a plan's chunks into the input of the forward program."""
+"""Packs a plan into the input of the forward program."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from itertools import chain
-from types import SimpleNamespace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxserve.core.plan import Chunk, Plan
-from jaxserve.ops.attention import order_rows
+from jaxserve.core.plan import Plan
+from jaxserve.ops.attention.sharing import order_rows
 from jaxserve.runtime.geometry import Geometry, bucket
-from jaxserve.runtime.layouts import tokens_layout
+from jaxserve.runtime.programs.inputs import forward_packing
+
+# Decoding steps for which attention's tiles are lengthened, before they are cut and balanced anew.
+REPLAN_EVERY = 32
 
 
-class Batch:
-    """The chunks laid end to end, in the order that suits attention."""
+class Batch(NamedTuple):
+    size: int  # of the forward program
+    packed: np.ndarray
+    offsets: np.ndarray  # [chunks]: where each chunk starts on the token axis
 
-    def __init__(self, geometry: Geometry, plan: Plan, share_prefixes: bool) -> None:
+
+@dataclass(slots=True)
+class _Arrangement:
+    """The order of a step's tokens, and its input as far as that depends on the order alone."""
+
+    batch: Batch
+    chunk_of: np.ndarray  # [tokens]
+    place_in_chunk: np.ndarray  # [tokens]
+    place_in_plan: np.ndarray  # [tokens]
+    age: int = 0
+
+
+class BatchPacker:
+    """Lays the chunks end to end, in the order that suits attention."""
+
+    def __init__(self, geometry: Geometry, share_prefixes: bool) -> None:
+        self._geometry = geometry
+        self._share_prefixes = share_prefixes
+        self._packings = {size: forward_packing(geometry, size) for size in geometry.token_buckets}
+        self._tilings = {size: geometry.attention(size).tiling for size in geometry.token_buckets}
+        # Not -1, which would wrap round to the last page even in "drop" mode.
+        self._nowhere = geometry.pages * geometry.page_size
+        self._previous: tuple[Plan, _Arrangement] | None = None
+
+    def pack(self, plan: Plan) -> Batch:
+        arrangement = self._continue(plan) or self._arrange(plan)
+        self._previous = plan, arrangement
+        size, template, offsets = arrangement.batch
+        packed = template.copy()  # A step in flight may still be reading the last one.
+        inputs = self._packings[size].unpack(packed)
+
         chunks = plan.chunks
-        table = page_table(chunks)
-        starts = np.array([chunk.start for chunk in chunks])
-        counts = np.array([chunk.stop for chunk in chunks]) - starts
-        stored = np.array([chunk.stored for chunk in chunks])
+        chunk_of = arrangement.chunk_of
+        total = len(chunk_of)
+        positions = chunks.starts[chunk_of] + arrangement.place_in_chunk
+        columns, in_page = np.divmod(positions, self._geometry.page_size)
+        indices = plan.page_table[chunk_of, columns] * self._geometry.page_size + in_page
+        indices[positions < chunks.stored[chunk_of]] = self._nowhere
+        inputs.tokens[:total] = plan.tokens[arrangement.place_in_plan]
+        inputs.columns[:total] = columns
+        inputs.cache_indices[:total] = indices
+        inputs.positions[:, :total] = positions + chunks.shifts[chunk_of]
+        inputs.draws[2, : len(plan.draws)] = chunks.stops[plan.draws]
 
-        order = order_rows(counts, table)
-        self.chunks = [chunks[index] for index in order.tolist()]
-        table, starts, counts, stored = table[order], starts[order], counts[order], stored[order]
-        firsts = np.cumsum(counts) - counts
-        # For each chunk in the plan's order, where its first token lies on the token axis.
-        self.offsets = np.empty_like(firsts)
-        self.offsets[order] = firsts
+        for chunk, own in plan.positions.items():
+            inputs.positions[:, offsets[chunk] : offsets[chunk] + own.shape[1]] = own
+        for run in plan.images:
+            start = offsets[run.chunk] + run.offset
+            inputs.is_image[start : start + run.length] = 1
+        return Batch(size, packed, offsets)
 
-        total = int(counts.sum())
-        row = np.repeat(np.arange(len(chunks)), counts)
-        position = np.arange(total) + (starts - firsts)[row]
-        page, offset = np.divmod(position, geometry.page_size)
-        # Not -1, which would wrap round to the last slot even in "drop" mode.
-        nowhere = geometry.pages * geometry.page_size
+    def _continue(self, plan: Plan) -> _Arrangement | None:
+        """The last arrangement, one position on, if the same sequences are decoding again."""
+        if self._previous is None or plan.admissions:
+            return None
+        before, arrangement = self._previous
+        counts = {len(step.tokens) for step in (before, plan)}
+        counts |= {len(step.draws) for step in (before, plan)}
+        if len(counts) > 1 or arrangement.age == REPLAN_EVERY:
+            return None
+        if before.chunks.slots.tobytes() != plan.chunks.slots.tobytes():
+            return None
+        size, template, _ = arrangement.batch
+        self._tilings[size].advance(self._packings[size].unpack(template).work)
+        arrangement.age += 1
+        return arrangement
 
-        self.size = bucket(
-            geometry.burst_buckets if plan.steps > 1 else geometry.token_buckets, total
+    def _arrange(self, plan: Plan) -> _Arrangement:
+        chunks = plan.chunks
+        counts = chunks.stops - chunks.starts
+        # A number of its own stands for each page that a chunk may not share.
+        is_shareable = np.arange(plan.page_table.shape[1]) < chunks.shareable[:, None]
+        pages = np.where(is_shareable, plan.page_table, -1 - chunks.slots[:, None])
+
+        order = order_rows(counts, pages)
+        offsets = np.empty_like(counts)
+        offsets[order] = counts[order].cumsum() - counts[order]
+        chunk_of = order.repeat(counts[order])
+        place_in_chunk = np.arange(len(chunk_of)) - offsets[chunk_of]
+        place_in_plan = (counts.cumsum() - counts)[chunk_of] + place_in_chunk
+
+        size = bucket(self._geometry.token_buckets, len(chunk_of))
+        template = self._packings[size].zeros()
+        inputs = self._packings[size].unpack(template)
+        inputs.slots[: len(chunk_of)] = chunks.slots[chunk_of]
+        inputs.cache_indices[:] = self._nowhere
+        inputs.work[:] = self._tilings[size].plan(
+            chunks.starts[order],
+            chunks.stops[order],
+            pages[order],
+            self._share_prefixes,
+            chunks.slots[order],
         )
-        self.packed, batch = tokens_layout(geometry, self.size).new()
-        batch.tokens[:total] = list(chain.from_iterable(chunk.tokens for chunk in self.chunks))
-        batch.slots[:] = nowhere
-        batch.slots[:total] = np.where(
-            position >= stored[row], table[row, page] * geometry.page_size + offset, nowhere
-        )
-        batch.positions[:, :total] = position
-        batch.table[: len(table), : table.shape[1]] = table
-        attention = geometry.attention(self.size)
-        if plan.steps > 1 and plan.lockstep:
-            table = lasting_pages(
-                [c.sequence.request.beams or c.sequence for c in self.chunks], table
-            )
-        batch.work[:] = attention.plan(starts, starts + counts, table, share_prefixes)
-        if geometry.model.vision:
-            for chunk, first in zip(self.chunks, firsts.tolist(), strict=True):
-                _place_images(batch, chunk, first)
-
-
-def page_table(chunks: Sequence[Chunk]) -> np.ndarray:
-    """[chunks, pages of the longest], padded with page 0."""
-    size = 4 * max(len(chunk.pages) for chunk in chunks)
-    rows = b"".join([chunk.pages.tobytes().ljust(size, b"\0") for chunk in chunks])
-    return np.frombuffer(rows, np.int32).reshape(len(chunks), -1)
-
-
-def lasting_pages(searches: Sequence[Hashable], table: np.ndarray) -> np.ndarray:
-    """The table, with a number unique to its row in place of each page that a burst may trade.
-
-    So attention shares only the pages that all the beams of a search hold.
-    """
-    firsts: dict[Hashable, int] = {}
-    first = np.array([firsts.setdefault(search, row) for row, search in enumerate(searches)])
-    lasting = np.full(len(table), table.shape[1])
-    np.minimum.at(lasting, first, (table == table[first]).cumprod(axis=1).sum(axis=1))
-    unique = -1 - np.arange(len(table))[:, None]
-    return np.where(np.arange(table.shape[1]) < lasting[first, None], table, unique)
-
-
-def _place_images(batch: SimpleNamespace, chunk: Chunk, first: int) -> None:
-    """Flags the chunk's image tokens, and gives it the positions that its prompt's images imply."""
-    prompt = chunk.sequence.prompt
-    span = slice(first, first + chunk.stop - chunk.start)
-    if prompt.shift:
-        batch.positions[:, span] += prompt.shift
-    if chunk.start >= prompt.length:
-        return
-    if prompt.positions is not None:
-        own = prompt.positions[:, chunk.start : chunk.stop]
-        batch.positions[:, first : first + own.shape[1]] = own
-    for image in prompt.images:
-        start, stop = image.offset - chunk.start, image.offset + image.length - chunk.start
-        batch.is_image[span][max(start, 0) : max(stop, 0)] = 1
+        hidden_rows, slots, _ = inputs.draws
+        hidden_rows[: len(plan.draws)] = (offsets + counts - 1)[plan.draws]
+        slots[:] = self._geometry.max_sequences  # past the end
+        slots[: len(plan.draws)] = chunks.slots[plan.draws]
+        return _Arrangement(Batch(size, template, offsets), chunk_of, place_in_chunk, place_in_plan)

@@ -7,18 +7,19 @@ import functools
 import gc
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
 from jaxserve.models.sharding import split
 from jaxserve.runtime.compile_cache import ExecutableCache
+from jaxserve.runtime.programs.program import Key, Program
+from jaxserve.runtime.programs.state import State
 
 GPU_COMPILER_OPTIONS: dict[str, Any] = {
     # cuBLAS's first choice of kernel is as fast as any that a search finds, and takes no time.
@@ -28,11 +29,13 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
     # Otherwise every layer reads the step's input where it lies, and since that moves from step to
     # step, every layer's node in the CUDA graph is recorded again.
     "xla_gpu_enable_dynamic_slice_fusion": False,
-    # It counts the donated pages twice in a loop, and recomputes values to save what is not short.
+    # This pass counts donated KV twice, and so rematerializes needlessly.
     "xla_disable_hlo_passes": "rematerialization",
+    # With WHILE, the sampler's loops are part of its CUDA graph. Otherwise the host would wait for
+    # the whole forward pass, to read whether a loop runs.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
+    "xla_gpu_graph_min_graph_size": 2,
 }
-
-Key = tuple[str, int]
 
 _LOWERING = threading.Lock()
 _TRACEBACKS = "jax_traceback_in_locations_limit"
@@ -45,7 +48,8 @@ def _turn_to_lower() -> Iterator[None]:
     A third of it would go to collecting garbage, and to noting where each operation came from.
     """
     with _LOWERING:
-        collects, frames = gc.isenabled(), jax.config.values[_TRACEBACKS]
+        collects = gc.isenabled()
+        frames = jax.config.values[_TRACEBACKS]
         gc.disable()
         jax.config.update(_TRACEBACKS, 0)
         try:
@@ -56,27 +60,7 @@ def _turn_to_lower() -> Iterator[None]:
                 gc.enable()
 
 
-@dataclass(frozen=True)
-class Program:
-    """`function(*reads, *updates, *inputs)` returns `(*updates, result)`.
-
-    `reads` and `updates` name buffers. Those updated are donated: XLA writes them in place.
-    Every device of the mesh runs `function`, on its own slice of whatever is divided.
-    """
-
-    name: str
-    size: int
-    function: Callable[..., tuple[Any, ...]]
-    inputs: tuple[Any, ...]  # their shapes
-    reads: tuple[str, ...] = ()
-    updates: tuple[str, ...] = ()
-    # Set for a program that rewrites a weight: its first input, which is donated. These are the
-    # bytes that its other inputs may take on the device.
-    staging: int | None = None
-    result_sharding: NamedSharding | None = None  # unless every device has the whole result
-
-
-class Programs:
+class Executor:
     """Serving, warm-up and the memory plan all go through this one list.
 
     Programs are compiled ahead for exact shapes, so a call can fail but never recompile.
@@ -85,12 +69,14 @@ class Programs:
     def __init__(
         self,
         programs: Iterable[Program],
-        shapes: dict[str, Any],
+        state: State,
         mesh: Mesh,
         cache: ExecutableCache | None = None,
     ) -> None:
-        self.list = {(program.name, program.size): program for program in programs}
-        self.shapes, self.mesh, self._cache = shapes, mesh, cache
+        self.programs = {(program.name, program.size): program for program in programs}
+        self.shapes: dict[str, Any] = state._asdict()
+        self.mesh = mesh
+        self._cache = cache
         self.sharding = split(mesh, None)  # of an array whose shape names none
         self.buffers: dict[str, Any] = {}
         self._compiled: dict[Key, jax.stages.Compiled] = {}
@@ -102,7 +88,7 @@ class Programs:
 
     def run(self, name: str, size: int, *inputs: Any) -> Any:
         """Queues a program on the device and returns without waiting for it."""
-        program = self.list[name, size]
+        program = self.programs[name, size]
         buffers = (self.buffers[buffer] for buffer in program.reads + program.updates)
         *updated, result = self.compiled((name, size))(*buffers, *inputs)
         self.buffers.update(zip(program.updates, updated, strict=True))
@@ -122,7 +108,7 @@ class Programs:
     def start_compiling(self) -> None:
         """Compiles everything in the background. Only tracing needs the interpreter lock."""
         pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1), "jaxserve-compile")
-        self._compiling = {key: pool.submit(self._compile, key) for key in self.list}
+        self._compiling = {key: pool.submit(self._compile, key) for key in self.programs}
         pool.shutdown(wait=False)
 
     def stop_compiling(self) -> None:
@@ -140,14 +126,14 @@ class Programs:
         memory = self.compiled(key).memory_analysis()
         assert memory is not None
         made = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-        return made + (self.list[key].staging or 0)
+        return made + (self.programs[key].staging or 0)
 
     def warm_up(self) -> None:
         """Runs each program on zeros, since a first run loads kernels and records graphs.
 
         The largest go first, so that the allocator cuts the others' memory out of theirs.
         """
-        steps = [key for key, program in self.list.items() if program.staging is None]
+        steps = [key for key, program in self.programs.items() if program.staging is None]
 
         # Made on the host: making them on the device would compile a program for each shape.
         @functools.lru_cache(maxsize=8)
@@ -155,11 +141,11 @@ class Programs:
             return jax.device_put(np.zeros(shape, dtype), self.sharding)
 
         for key in sorted(steps, key=self.workspace, reverse=True):
-            inputs = jax.tree.map(lambda x: zeros(x.shape, x.dtype), self.list[key].inputs)
+            inputs = jax.tree.map(lambda x: zeros(x.shape, x.dtype), self.programs[key].inputs)
             jax.block_until_ready((self.run(*key, *inputs), self.buffers))
 
     def trace(self, key: Key) -> jax.stages.Traced:
-        program = self.list[key]
+        program = self.programs[key]
         shapes = [self.shapes[name] for name in program.reads + program.updates]
         arguments = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding or self.sharding),

@@ -18,14 +18,18 @@ from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.ops.attention import Attention
 from jaxserve.ops.backend import Backend
 from jaxserve.ops.sampling.logits import BLOCK
+from jaxserve.validation import MAX_LOGIT_BIASES
 from jaxserve.vision.config import ImageConfig
 
 # A step is padded to the next bucket. Up to about 128 tokens a GPU is busy reading weights and
 # padding is nearly free; past that it costs in proportion. A CPU compiles slowly, so it gets few.
-_GPU_TOKENS = (16, 128, 256, 512, 1024, 2048, 4096, 6144, 8192)
-_GPU_BURSTS = (1, 16, 64, 128, 192, 256, 384, 512, 768, 1024, 2048)
-_GPU_ROWS = (8, 64, 128, 256, 512, 1024, 2048)
+_GPU_TOKENS = (
+    *(1, 8, 16, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768),
+    *(1024, 1536, 2048, 4096, 6144, 8192),
+)
+_GPU_ROWS = (1, 16, 64, 128, 192, 256, 384, 512, 1024, 2048)
 _CPU_TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
+_CPU_ROWS = (4, 16, 64, 256, 1024)
 
 
 @dataclass(frozen=True)
@@ -40,13 +44,13 @@ class Geometry:
     max_tokens: int
     max_logprobs: int
     logprobs_mode: str
-    decode_steps: int
     images: ImageConfig | None = None
     pages: int = 0  # the memory plan sets this
 
     @classmethod
     def resolve(cls, config: EngineConfig, checkpoint: Checkpoint, mesh: Mesh) -> Geometry:
-        model, device = checkpoint.config, mesh.local_devices[0]
+        model = checkpoint.config
+        device = mesh.local_devices[0]
         on_gpu = device.platform == "gpu"
         default_dtype = "bfloat16" if on_gpu else "float32"
         dtype = jnp.dtype(default_dtype if config.dtype == "auto" else config.dtype)
@@ -56,7 +60,8 @@ class Geometry:
         backend = Backend.choose(config.attention_kernel, device, dtype, model.head_dim, group)
         images = None
         if model.vision:
-            options, limits = config.mm_processor_kwargs, config.limit_mm_per_prompt or {}
+            options = config.mm_processor_kwargs
+            limits = config.limit_mm_per_prompt or {}
             images = ImageConfig.read(checkpoint.folder, model.vision, options, limits)
         return cls(
             model,
@@ -69,7 +74,6 @@ class Geometry:
             max_tokens=config.max_num_batched_tokens or (8192 if on_gpu else 512),
             max_logprobs=min(config.max_logprobs, model.vocab_size),
             logprobs_mode=config.logprobs_mode,
-            decode_steps=config.decode_steps or (8 if on_gpu else 1),
             images=images,
         )
 
@@ -106,6 +110,14 @@ class Geometry:
         return self.model.vocab_size + -self.model.vocab_size % BLOCK
 
     @property
+    def mask_words(self) -> int:
+        return self.padded_vocab // 32
+
+    @property
+    def max_biases(self) -> int:
+        return min(MAX_LOGIT_BIASES, self.model.vocab_size)
+
+    @property
     def page_bytes(self) -> int:
         """One page's keys and values in all layers, and its token ids, on each device."""
         return sum(cache.page_bytes for cache in self.caches) + 4 * self.page_size
@@ -124,12 +136,22 @@ class Geometry:
     def row_buckets(self) -> tuple[int, ...]:
         """Sizes of the programs that work on one row a sequence."""
         most = min(self.max_sequences, self.max_tokens)
-        return _up_to(_GPU_ROWS if self.on_gpu else _CPU_TOKENS, most)
+        return _up_to(_GPU_ROWS if self.on_gpu else _CPU_ROWS, most)
+
+    @property
+    def processor_buckets(self) -> tuple[int, ...]:
+        """Sizes of the sampler's two halves. A GPU compiles them all at start-up, so it has few."""
+        return _up_to((16,), self.row_buckets[-1]) if self.on_gpu else self.row_buckets
 
     @cached_property
-    def burst_buckets(self) -> tuple[int, ...]:
-        sizes = _up_to(_GPU_BURSTS if self.on_gpu else _CPU_TOKENS, self.row_buckets[-1])
-        return sizes if self.decode_steps > 1 else ()
+    def copy_buckets(self) -> tuple[int, ...]:
+        """Sizes of the programs that copy pages and that rank beams."""
+        return _up_to((16, 128, 512), self.max_sequences)
+
+    @cached_property
+    def write_buckets(self) -> tuple[int, ...]:
+        """Sizes of the programs that write slots, which run as often as a step needs."""
+        return (8, 64) if self.on_gpu else (16,)
 
     @property
     def score_buckets(self) -> tuple[int, ...]:
@@ -143,18 +165,19 @@ class Geometry:
         return min(1024 if self.on_gpu else 128, self.score_buckets[-1])
 
     @cached_property
-    def tile_buckets(self) -> tuple[int, ...]:
+    def image_buckets(self) -> tuple[int, ...]:
         """Sizes of the vision tower's program, in tokens. Empty if no images are taken."""
-        if not self.images or not (most := min(self.images.max_image_tokens, self.max_model_len)):
+        if not self.images or not self.images.max_image_tokens:
             return ()
+        most = min(self.images.max_image_tokens, self.max_model_len)
         # A round size lets attention take its queries in equal blocks.
         doublings = [] if self.images.tower.fixed_tokens else range(8 if self.on_gpu else 4, 24)
         return _up_to([2**power for power in doublings], most + -most % 64)
 
     @property
-    def tile_rows(self) -> int:
-        """Image tokens kept on the device: four steps' worth, beside the largest tile."""
-        return 4 * self.max_tokens + self.tile_buckets[-1] if self.tile_buckets else 0
+    def feature_rows(self) -> int:
+        """Image tokens kept on the device: four steps' worth, beside the largest image."""
+        return 4 * self.max_tokens + self.image_buckets[-1] if self.image_buckets else 0
 
     def attention(self, tokens: int) -> Attention:
         model, rows = self.model, min(tokens, self.max_sequences)

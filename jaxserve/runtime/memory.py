@@ -13,9 +13,9 @@ import jax
 
 from jaxserve.config import EngineConfig
 from jaxserve.runtime.devices.cuda import Cards
-from jaxserve.runtime.executor import Programs
+from jaxserve.runtime.executor import Executor
 from jaxserve.runtime.geometry import Geometry
-from jaxserve.runtime.vision import estimate_tower_workspace
+from jaxserve.runtime.programs.vision import estimate_tower_workspace
 
 GIB = 2**30
 # What the driver counts as ours beyond JAX's arrays: the CUDA context, libraries, loaded kernels,
@@ -64,10 +64,12 @@ class Planner:
         self,
         config: EngineConfig,
         geometry: Geometry,
-        build: Callable[[Geometry], Programs],
+        build: Callable[[Geometry], Executor],
         card: Cards | None,
     ) -> None:
-        self._config, self._build, self._wanted = config, build, geometry
+        self._config = config
+        self._build = build
+        self._wanted = geometry
         self._ceiling = self._available = None
         if card:
             self._ceiling = int(card.memory()[1] * config.gpu_memory_utilization)
@@ -77,30 +79,34 @@ class Planner:
     def confirm(self) -> None:
         """Waits for all programs to compile, and puts their real needs in the plan."""
         while True:
-            name, size = key = max(self.programs.list, key=self.programs.workspace)
-            label, workspace = f"workspace ({name}, {size} rows)", self.programs.workspace(key)
+            name, size = key = max(self.executor.programs, key=self.executor.workspace)
+            label = f"workspace ({name}, {size} rows)"
+            workspace = self.executor.workspace(key)
             self.plan = self._plan(label, workspace)
             if self._ceiling is None or self.plan.total <= self._ceiling:
                 return
             self._size(label, workspace)
-            self.programs.start_compiling()
+            self.executor.start_compiling()
 
     def _size(self, label: str, workspace: int) -> None:
-        config, wanted = self._config, self._wanted
-        self.geometry, self.programs = wanted, self._build(wanted)
+        config = self._config
+        wanted = self._wanted
+        self.geometry = wanted
+        self.executor = self._build(wanted)
         pages = self._count_pages(self._plan(label, workspace).total)
         length = wanted.max_model_len
         if config.max_model_len is None and 0 < pages * wanted.page_size < length:
             length = pages * wanted.page_size
             log.warning("The KV pages hold %d tokens, so that is max_model_len.", length)
         self.geometry = dataclasses.replace(wanted, pages=pages, max_model_len=length)
-        self.programs = self._build(self.geometry)
+        self.executor = self._build(self.geometry)
         self.plan = self._plan(label, workspace)
         if problem := self._problem():
             raise ValueError(f"{problem}\n{self.plan}")
 
     def _count_pages(self, spoken_for: int) -> int:
-        config, geometry = self._config, self._wanted
+        config = self._config
+        geometry = self._wanted
         if config.num_gpu_blocks_override:
             return config.num_gpu_blocks_override
         if config.kv_cache_memory_bytes:
@@ -115,9 +121,11 @@ class Planner:
         return min(useful, fitting - fitting % unit)
 
     def _plan(self, label: str, workspace: int) -> MemoryPlan:
-        geometry, buffers = self.geometry, self.programs.shapes
-        weights, paged = _bytes(buffers["weights"]), geometry.pages * geometry.page_bytes
-        steps = (program for program in self.programs.list.values() if program.staging is None)
+        geometry = self.geometry
+        buffers = self.executor.shapes
+        weights = _bytes(buffers["weights"])
+        paged = geometry.pages * geometry.page_bytes
+        steps = (program for program in self.executor.programs.values() if program.staging is None)
         inputs = max(_bytes(program.inputs) for program in steps)
         claims = {
             "weights": weights,
@@ -127,9 +135,10 @@ class Planner:
             "logits and other inputs": 2 * inputs,
             label: workspace,
         }
-        if tiles := _bytes(buffers.get("tiles")):
-            claims[f"encoded images ({geometry.tile_rows} tokens)"] = tiles
-            claims["step buffers"] -= tiles
+        features = _bytes(buffers["image_features"])
+        if features:
+            claims[f"encoded images ({geometry.feature_rows} tokens)"] = features
+            claims["step buffers"] -= features
         if self._ceiling is not None:
             claims["reserve for CUDA"] = RESERVE
             if geometry.mesh.size > 1:
@@ -137,7 +146,8 @@ class Planner:
         return MemoryPlan(claims, geometry.pages, geometry.page_size, self._ceiling)
 
     def _problem(self) -> str | None:
-        geometry, total = self.geometry, self.plan.total
+        geometry = self.geometry
+        total = self.plan.total
         tokens = geometry.pages * geometry.page_size
         share = f"gpu_memory_utilization={self._config.gpu_memory_utilization}"
         if self._ceiling is not None and total > self._ceiling:
@@ -162,13 +172,15 @@ class Planner:
 
 
 def _estimate_workspace(geometry: Geometry) -> int:
-    model, logits_row = geometry.model, 4 * geometry.padded_vocab
+    model = geometry.model
+    logits_row = 4 * geometry.padded_vocab
     inner = model.intermediate_size // geometry.mesh.size
     activations = (3 * inner + 8 * model.hidden_size) * geometry.dtype.itemsize
     return max(
         geometry.max_tokens * activations,
         geometry.score_buckets[-1] * activations + 2 * geometry.score_chunk * logits_row,
-        geometry.row_buckets[-1] * max(6 * logits_row, geometry.page_bytes),
+        geometry.row_buckets[-1] * (5 * logits_row + 16 * geometry.max_model_len),
+        geometry.copy_buckets[-1] * geometry.page_bytes,
         estimate_tower_workspace(geometry),
         # A weight on its way in.
         max(model.vocab_size, 2 * model.intermediate_size)

@@ -11,13 +11,14 @@ from jaxserve.models.sharding import to_devices
 from jaxserve.models.weights.blueprint import Blueprint
 from jaxserve.models.weights.layout import Part
 from jaxserve.runtime import tensors
-from jaxserve.runtime.executor import Programs
+from jaxserve.runtime.executor import Executor
 from jaxserve.runtime.programs.weights import blank_key, source_dtypes, write_key
 
 
-class Residence:
-    def __init__(self, blueprint: Blueprint, programs: Programs) -> None:
-        self.blueprint, self.programs = blueprint, programs
+class WeightStore:
+    def __init__(self, blueprint: Blueprint, executor: Executor) -> None:
+        self.blueprint = blueprint
+        self.executor = executor
         self.missing: set[str] = set()  # tensors whose place on the device holds nothing valid
         self._shardings = [leaf.sharding for leaf in self.leaves]
         # Host copies of the leaves. A GPU's outlast waking, to be used again if nothing changes.
@@ -27,7 +28,7 @@ class Residence:
 
     @property
     def leaves(self) -> list[jax.Array]:
-        return self.programs.buffers["weights"]
+        return self.executor.buffers["weights"]
 
     def park(self) -> None:
         """Brings the host's copy up to date. The device's is left for the caller to free."""
@@ -44,7 +45,7 @@ class Residence:
 
     def restore(self) -> None:
         """Starts to put the weights back on the device, with blanks for those that were dropped."""
-        self.programs.buffers["weights"] = [
+        self.executor.buffers["weights"] = [
             to_devices(self._parked[index], sharding)
             if index in self._parked
             else self._blank(index)
@@ -67,7 +68,7 @@ class Residence:
             tensor = tensors.to_host(tensor, self.blueprint.dtype)
         else:
             tensor = tensors.to_device(
-                tensor, source_dtypes(self.blueprint), self.programs.sharding
+                tensor, source_dtypes(self.blueprint), self.executor.sharding
             )
         leaf, siblings = self.leaves[index], self.blueprint.weights[index].parts
         if leaf.is_deleted():
@@ -82,7 +83,7 @@ class Residence:
             leaf = jax.device_put(values, self._shardings[index])
         else:
             key = write_key(self.blueprint.shapes[index], part, tensor.dtype)
-            leaf = self.programs.run(*key, leaf, tensor, np.array(part.start, np.int32))
+            leaf = self.executor.run(*key, leaf, tensor, np.array(part.start, np.int32))
         self.leaves[index] = leaf.block_until_ready()
         self.missing -= valid
 
@@ -90,7 +91,7 @@ class Residence:
         shape = self.blueprint.shapes[index]
         if self.in_host_memory:
             return jax.device_put(np.zeros(shape.shape, shape.dtype), self._shardings[index])
-        return self.programs.run(*blank_key(shape), np.zeros((), shape.dtype))
+        return self.executor.run(*blank_key(shape), np.zeros((), shape.dtype))
 
 
 def _is_host_memory(sharding: Any) -> bool:

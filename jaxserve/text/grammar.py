@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from jaxserve.sampling_params import StructuredOutputsParams
 from jaxserve.text.codec import Codec
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 # Given free white space, a model can write it until max_tokens.
 _JSON_STYLE: Any = {
@@ -23,24 +23,45 @@ _JSON_STYLE: Any = {
 }
 
 
+class _Vocabulary(NamedTuple):
+    """What all the grammars of an engine share."""
+
+    tokenizer: LLTokenizer
+    threads: LLExecutor
+    size: int  # of the model's vocabulary, which the tokenizer's may exceed
+
+
 class Grammar:
     """Where one sample stands in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
-        self._matcher, self._vocab_size = matcher, vocab_size
+    def __init__(self, matcher: LLMatcher, vocabulary: _Vocabulary) -> None:
+        self._matcher = matcher
+        self._vocabulary = vocabulary
 
     def copy(self) -> Grammar:
-        return Grammar(self._matcher.deep_copy(), self._vocab_size)
+        return Grammar(self._matcher.deep_copy(), self._vocabulary)
+
+    @classmethod
+    def fill_masks(cls, grammars: Sequence[Grammar], masks: np.ndarray) -> None:
+        """Fills uint32 [grammars, ceil(vocab / 32)], on several threads and without the GIL.
+
+        Token i is allowed if bit i % 32 of word i // 32 is set. Once a text is complete only EOS
+        is allowed. If a grammar has failed, nothing is.
+        """
+        from llguidance.numpy import fill_next_token_bitmask_par
+
+        tokenizer, threads, size = grammars[0]._vocabulary
+        matchers = [(grammar._matcher, row) for row, grammar in enumerate(grammars)]
+        filled = np.empty((len(grammars), -(-tokenizer.vocab_size // 32)), np.int32)
+        fill_next_token_bitmask_par(threads, matchers, filled)
+        masks[:] = filled[:, : masks.shape[1]].view(np.uint32)
+        masks[:, -1] &= 0xFFFFFFFF >> (-size % 32)
+        masks[[row for matcher, row in matchers if matcher.is_error()]] = 0
 
     def mask(self) -> np.ndarray:
-        """uint32 [ceil(vocab / 32)]: token i is allowed if bit i % 32 of word i // 32 is set.
-
-        Once the text is complete only EOS is allowed. If the grammar has failed, nothing is.
-        """
-        words, spare = -(-self._vocab_size // 32), -self._vocab_size % 32
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[:words].copy()
-        mask[-1] &= 0xFFFFFFFF >> spare
-        return np.zeros_like(mask) if self._matcher.is_error() else mask
+        masks = np.empty((1, -(-self._vocabulary.size // 32)), np.uint32)
+        self.fill_masks([self], masks)
+        return masks[0]
 
     def accept(self, token: int) -> None:
         """Move past a token. One that the mask did not allow fails the grammar."""
@@ -52,8 +73,10 @@ class Grammars:
     """Compiles grammars for one vocabulary. Any thread may call it."""
 
     def __init__(self, codec: Codec, vocab_size: int, eos_ids: Iterable[int]) -> None:
-        self._codec, self._vocab_size, self._eos_ids = codec, vocab_size, sorted(eos_ids)
-        self._tokenizer: LLTokenizer | None = None
+        self._codec = codec
+        self._vocab_size = vocab_size
+        self._eos_ids = sorted(eos_ids)
+        self._vocabulary: _Vocabulary | None = None
         self._lock = threading.Lock()
 
     def compile(self, params: StructuredOutputsParams) -> Grammar:
@@ -61,29 +84,31 @@ class Grammars:
 
         try:
             limits = LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(self._token_trie(), _source(params), log_level=0, limits=limits)
+            vocabulary = self._get_vocabulary()
+            matcher = LLMatcher(vocabulary.tokenizer, _source(params), log_level=0, limits=limits)
         except ValueError as error:
             raise ValueError(f"structured_outputs: {error}") from None
-        grammar = Grammar(matcher, self._vocab_size)
+        grammar = Grammar(matcher, vocabulary)
         if not grammar.mask().any():
             reason = matcher.get_error()[:500] or "no text matches it"
             raise ValueError(f"structured_outputs cannot be used: {reason}")
         return grammar
 
-    def _token_trie(self) -> LLTokenizer:
+    def _get_vocabulary(self) -> _Vocabulary:
         """Built at first use, since it takes up to a second."""
-        from llguidance import LLTokenizer
+        from llguidance import LLExecutor, LLTokenizer
 
         if not self._eos_ids:
             raise ValueError("the checkpoint names no EOS token to end the text with")
         with self._lock:
-            if self._tokenizer is None:
-                self._tokenizer = LLTokenizer(
+            if self._vocabulary is None:
+                tokenizer = LLTokenizer(
                     self._codec.pipeline.to_str(),
                     n_vocab=max(self._vocab_size, self._codec.size),
                     eos_token=self._eos_ids,
                 )
-            return self._tokenizer
+                self._vocabulary = _Vocabulary(tokenizer, LLExecutor(), self._vocab_size)
+            return self._vocabulary
 
 
 def _source(params: StructuredOutputsParams) -> str:

@@ -6,11 +6,10 @@ from functools import cached_property
 from types import ModuleType
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.ops.attention.sharing import order_rows
-from jaxserve.ops.attention.tiles import BLOCK, FIELDS, Tile, Tiling
+from jaxserve.ops.attention.tiles import BLOCK, Tiling
 
 __all__ = ["Attention", "order_rows"]
 
@@ -56,15 +55,6 @@ class Attention:
         row after another. With `share`, pages that decoding rows have in common are read once.
         """
         return self.tiling.plan(starts, stops, table, share)
-
-    def advance(self, work: jax.Array, steps: jax.Array) -> jax.Array:
-        """The work of the same decoding rows `steps` positions on, in the pages that they hold."""
-        size = self.tiling.sources_offset
-        tile = Tile(*work[:size].reshape(-1, FIELDS).T)
-        # Only the tile that ends at its query's own key grows.
-        growth = jnp.where((tile.tokens > 0) & (tile.stop == tile.position + 1), steps, 0)
-        moved = tile._replace(stop=tile.stop + growth, position=tile.position + growth)
-        return jnp.concatenate([jnp.stack(moved, axis=1).ravel(), work[size:]])
 
     def __call__(
         self, q: jax.Array, pages: jax.Array, table: jax.Array, work: jax.Array

@@ -87,15 +87,26 @@ class Tiling:
         return Work(tiles.reshape(-1, FIELDS), sources.reshape(self.parts, self.rows), work[-1:])
 
     def plan(
-        self, starts: np.ndarray, stops: np.ndarray, table: np.ndarray, share: bool
+        self,
+        starts: np.ndarray,
+        stops: np.ndarray,
+        table: np.ndarray,
+        share: bool,
+        slots: np.ndarray | None = None,
     ) -> np.ndarray:
-        """The work [work_size] for rows with queries starts..stops [n] and pages [n, width]."""
+        """The work [work_size] for rows with queries starts..stops [n] and pages [n, width].
+
+        `slots` [n] says where each row's pages are in the device's table, if not in this order.
+        """
         work = np.zeros(self.work_size, np.int32)
         listed, sources, parts_used = self.unpack(work)
         sources[:] = -1
         if len(starts) == 0:
             return work
         spans = self._spans(starts, stops, table, share)
+        if slots is not None:
+            rows = Tile(*spans).row
+            rows[:] = slots[rows]
         tiles = self._split_keys(self._split_queries(spans))
         # Longest first, so that the short tiles fill the gaps at the end.
         tile = Tile(*tiles)
@@ -108,6 +119,14 @@ class Tiling:
         sources[tile.part[index], tile.token[index] + place] = first_row
         parts_used[:] = tile.part.max() + 1
         return work
+
+    def advance(self, work: np.ndarray) -> None:
+        """Moves the work of rows that are all decoding one position on, in place."""
+        tile = Tile(*self.unpack(work).tiles.T)
+        # Only the tile that ends at its query's own key grows.
+        grows = (tile.stop - tile.position == 1) & (tile.tokens > 0)
+        tile.stop[:] += grows
+        tile.position[:] += grows
 
     def _spans(
         self, starts: np.ndarray, stops: np.ndarray, table: np.ndarray, share: bool

@@ -1,50 +1,51 @@
-"""Changes to logits before sampling: edits, penalties and masks. All take [rows, vocabulary]."""
+"""Changes to logits before sampling: bans, biases and penalties. All take [rows, vocabulary]."""
 
 from __future__ import annotations
 
-import jax
 import jax.numpy as jnp
+from jax import Array
 
 
-def edit(
-    logits: jax.Array,
-    tokens: jax.Array,  # [rows, edits]; one past the vocabulary is padding
-    conditions: jax.Array,  # [rows, edits]; negative, or what `latest` must be
-    amounts: jax.Array,  # [rows, edits]
-    latest: jax.Array,  # [rows]
-) -> jax.Array:
-    applies = (conditions < 0) | (conditions == latest[:, None])
-    tokens = jnp.where(applies, tokens, logits.shape[1])
-    return logits.at[jnp.arange(len(logits))[:, None], tokens].add(amounts, mode="drop")
+def ban(logits: Array, words: Array) -> Array:
+    """Bans token i where bit i % 32 of `words[row, i // 32]` is set."""
+    bits = (words[..., None] >> jnp.arange(32, dtype=words.dtype)) & 1
+    return jnp.where(bits.reshape(logits.shape) == 0, logits, -jnp.inf)
+
+
+def add_biases(
+    logits: Array,
+    tokens: Array,  # [rows, biases]
+    amounts: Array,  # [rows, biases]
+    counts: Array,  # [rows]: how many of them are in use
+) -> Array:
+    rows, vocabulary = logits.shape
+    in_use = jnp.arange(tokens.shape[1]) < counts[:, None]
+    tokens = jnp.where(in_use, tokens, vocabulary)
+    return logits.at[jnp.arange(rows)[:, None], tokens].add(amounts, mode="drop")
 
 
 def penalize(
-    logits: jax.Array,
-    history: jax.Array,  # [rows, positions]: the prompt, then the output
-    prompt_lengths: jax.Array,  # [rows], like all that follow
-    lengths: jax.Array,
-    repetition: jax.Array,
-    presence: jax.Array,
-    frequency: jax.Array,
-) -> jax.Array:
-    """Repetition counts the prompt, as in transformers. The other two count only the output."""
+    logits: Array,
+    history: Array,  # [rows, positions]: the prompt, then the output
+    prompt_lengths: Array,  # [rows], like all that follow
+    lengths: Array,
+    repetition: Array,
+    presence: Array,
+    frequency: Array,
+) -> Array:
+    """Repetition counts the prompt, as in transformers. The other two count only the output.
+
+    Only the tokens in the history are touched. One that occurs several times is set to the same
+    value each time, so the order of the writes does not matter.
+    """
     rows, vocabulary = logits.shape
-    positions = jnp.arange(history.shape[1])
-    tokens = jnp.where(positions < lengths[:, None], history, vocabulary)
-    # One array tallies both: the prompt sets the lowest bit, and the output counts in twos.
-    in_prompt = positions < prompt_lengths[:, None]
     row = jnp.arange(rows)[:, None]
-    tally = jnp.zeros(logits.shape, jnp.int32)
-    tally = tally.at[row, jnp.where(in_prompt, tokens, vocabulary)].set(1, mode="drop")
-    tally = tally.at[row, jnp.where(in_prompt, vocabulary, tokens)].add(2, mode="drop")
-    counts = tally // 2
+    positions = jnp.arange(history.shape[1])
+    seen = jnp.where(positions < lengths[:, None], history, vocabulary)
+    generated = jnp.where(positions < prompt_lengths[:, None], vocabulary, seen)
 
-    factor = jnp.where(tally > 0, repetition[:, None], 1)
-    logits = jnp.where(logits > 0, logits / factor, logits * factor)
-    return logits - frequency[:, None] * counts - presence[:, None] * (counts > 0)
-
-
-def mask(logits: jax.Array, words: jax.Array) -> jax.Array:
-    """Keeps token i where bit i % 32 of `words[row, i // 32]` is set."""
-    bits = (words[..., None] >> jnp.arange(32, dtype=words.dtype)) & 1
-    return jnp.where(bits.reshape(logits.shape) == 1, logits, -jnp.inf)
+    before = logits.at[row, seen].get(mode="clip")
+    after = jnp.where(before > 0, before / repetition[:, None], before * repetition[:, None])
+    logits = logits.at[row, seen].set(after, mode="drop")
+    logits = logits.at[row, generated].set(after - presence[:, None], mode="drop")
+    return logits.at[row, generated].add(-frequency[:, None], mode="drop")

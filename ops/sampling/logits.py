@@ -55,16 +55,15 @@ def top_k(logits: Logits, k: int) -> tuple[jax.Array, jax.Array]:
     within = logits.pick(blocks).reshape(rows, -1)
     if size > 8 and within.shape[1] > 1024:
         finer = within.reshape(rows, -1, 8)
-        values, places = top_k(Logits(finer, finer.max(axis=-1)), k)
+        values, indices = top_k(Logits(finer, finer.max(axis=-1)), k)
     else:
-        values, places = _top(within, k)
-    return values, jnp.take_along_axis(
-        blocks, places // size, 1, mode="clip"
-    ) * size + places % size
+        values, indices = _top(within, k)
+    block = jnp.take_along_axis(blocks, indices // size, 1, mode="clip")
+    return values, block * size + indices % size
 
 
 def _top(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     if k == 1:
         return values.max(axis=1, keepdims=True), values.argmax(axis=1, keepdims=True)
-    best, places = lax.top_k(values, k)
-    return best, places
+    best, indices = lax.top_k(values, k)
+    return best, indices

@@ -16,21 +16,22 @@ def logprob_table(
     logits: Logits,
     tokens: jax.Array,  # [rows]
     top: int,
-    reach: jax.Array | None = None,  # [rows], as in `ops.sampling`
+    cutoff: jax.Array | None = None,  # [rows], see `filters`
     temperature: jax.Array | None = None,  # [rows]
 ) -> jax.Array:
     """[rows, 2 + 2 * top] int32, laid out as `outputs.table_width` describes."""
     peak = logits.peak[:, None]
-    reach = jnp.full(tokens.shape, jnp.inf, jnp.float32) if reach is None else reach
+    cutoff = jnp.full(tokens.shape, jnp.inf, jnp.float32) if cutoff is None else cutoff
     temperature = jnp.ones(tokens.shape, jnp.float32) if temperature is None else temperature
     values = jnp.take_along_axis(logits.flat, tokens[:, None], axis=1, mode="clip")
     # The rank and the normaliser come from the same single pass over the logits.
     labels = 1 + jnp.sum(logits.flat > values, axis=1, keepdims=True, dtype=jnp.int32)
-    total = jnp.exp(scaled(peak - logits.flat, reach, temperature)).sum(axis=1, keepdims=True)
+    total = jnp.exp(scaled(peak - logits.flat, cutoff, temperature)).sum(axis=1, keepdims=True)
     if top:
         best, ids = top_k(logits, top)
-        values, labels = jnp.hstack([values, best]), jnp.hstack([labels, ids])
-    logprobs = scaled(peak - values, reach, temperature) - jnp.log(total)
+        values = jnp.hstack([values, best])
+        labels = jnp.hstack([labels, ids])
+    logprobs = scaled(peak - values, cutoff, temperature) - jnp.log(total)
     return _pairs(logprobs, labels).reshape(len(tokens), -1)
 
 

@@ -1,25 +1,26 @@
 """A device that keeps token ids in its pages, and a model whose every answer hashes its input.
 
-A sequence that reads one wrong slot draws other tokens than `expected_*` give, and the device says
-which slot it was.
+Like the real one it sees only messages, and keeps its own page tables. A sequence that reads one
+wrong entry draws other tokens than `expected_*` give, and the device says what it read.
 """
 
 import itertools
 import zlib
-from dataclasses import replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from jaxserve.core.beams import BeamSearch
-from jaxserve.core.bursts import Bursts
+from jaxserve.core.commit import commit
 from jaxserve.core.constraints import Constraints
 from jaxserve.core.pages import PagePool
-from jaxserve.core.plan import Result
+from jaxserve.core.plan import UNSEEN, Result
 from jaxserve.core.prompt import Prompt, PromptScores
 from jaxserve.core.request import Request
+from jaxserve.core.sampling import prepare_sampling
 from jaxserve.core.scheduler import Scheduler
 from jaxserve.outputs import table_width
-from jaxserve.sampling_params import SamplingParams
+from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 
 VOCAB, EOS, MAX_TOP = 7, 0, 2
 
@@ -28,134 +29,150 @@ def digest(*values):
     return zlib.crc32(repr(values).encode())
 
 
-def next_token(salt, history, key):
-    return digest(salt, history, key) % VOCAB
+def next_token(salt, history, key, allowed):
+    return allowed[digest(salt, history, key) % len(allowed)]
 
 
 def score_row(salt, history_and_token):
     return digest(salt, history_and_token) % 2**30 + np.arange(table_width(MAX_TOP))
 
 
-def candidates(salt, history):
-    """[VOCAB, 2]: (logprob bits, token), best first."""
-    logprobs = -np.random.default_rng(digest(salt, history)).random(VOCAB, np.float32) * 3
-    order = np.argsort(-logprobs)
-    return np.stack([logprobs[order].view(np.int32), order.astype(np.int32)], axis=1)
+def next_logprobs(salt, history):
+    return -np.random.default_rng(digest(salt, history)).random(VOCAB, np.float32) * 3
 
 
-def rank(totals, reports, stops):
-    """[width, 2, 3]: (beam, token, logprob bits) of the best, and of the best that go on."""
-    ranked = sorted(
-        (
-            (beam, token, np.float32(total) + bits.view(np.float32))
-            for beam, total in enumerate(totals)
-            for bits, token in reports[beam]
-        ),
-        key=lambda continuation: -continuation[2],
-    )
-    going = [c for c in ranked if c[1] not in stops and c[2] > -np.inf]
-    going += [(*going[0][:2], np.float32("-inf"))] * len(totals)
-    pairs = list(zip(ranked, going, strict=False))[: len(totals)]
-    return np.array([[(b, t, p.view(np.int32)) for b, t, p in pair] for pair in pairs], np.int32)
+@dataclass(kw_only=True)
+class Params(SamplingParams):
+    salt: str = ""  # Pages are stamped with it, to show any that crosses from one salt to another.
+    phrases: tuple = ()
+
+
+@dataclass
+class RepeatStop:
+    """Stands for a stop string, which only the host can find: a token said twice running."""
+
+    last: int | None = None
+
+    def push(self, token, may_stop=True):
+        repeats = token == self.last
+        self.last = token
+        return "repeat" if repeats and may_stop else None
+
+    def copy(self):
+        return RepeatStop(self.last)
+
+
+@dataclass
+class Slot:
+    salt: str
+    key: tuple
+    table: dict
+    latest: int | None = None
+    parent: int | None = None
+    candidates: np.ndarray | None = None
 
 
 class FakeDevice:
     """Runs a plan as the real one does: all copies at once, then all writes, then all reads."""
 
     def __init__(self, pages, page_size):
-        self.page_size, self.drawn = page_size, []
-        # Like a key, a slot depends on all the tokens up to it.
-        self.slots = np.full((pages, page_size), None)
+        self.page_size = page_size
+        self.slots = {}
+        self.allowed = {}  # by slot; it outlives the sequence, as the device's mask does
+        # Like a key, an entry depends on all the tokens up to it.
+        self.cache = np.full((pages, page_size), None)
 
-    def run(self, plan):
-        self.slots[list(plan.copies)] = self.slots[list(plan.copies.values())]
-        return self._step(plan) if plan.steps == 1 else self._burst(plan)
+    def forward(self, plan):
+        for new in plan.admissions:
+            table = dict(enumerate(new.pages.tolist()))
+            self.slots[new.slot] = Slot(new.params.salt, new.random_key, table)
+        self._inherit(plan.inheritances)
+        self.cache[list(plan.copies)] = self.cache[list(plan.copies.values())]
 
-    def _burst(self, plan):
-        assert plan.draws == list(range(len(plan.chunks)))
-        chunks, tokens, rankings = plan.chunks, [], []
-        searches = [chunk.sequence.request.beams for chunk in chunks]
-        indices = [chunk.sequence.index for chunk in chunks]
-        totals = [s and s.logprobs[i] for s, i in zip(searches, indices, strict=True)]
-        for _ in range(plan.steps):
-            result = self._step(replace(plan, chunks=chunks))
-            tokens.append(list(self.drawn))
-            rankings.append(np.zeros((len(chunks), 2, 3), np.int32))
-            chunks = [
-                replace(c, start=c.start + 1, stop=c.stop + 1, tokens=[-1 - row], pages=c.pages[:])
-                for row, c in enumerate(chunks)
-            ]
-            for first, search in enumerate(searches):
-                if search and indices[first] == 0:
-                    rows = slice(first, first + search.width)
-                    stops = chunks[first].sequence.request.constraints.stop_ids
-                    rankings[-1][rows] = ranking = rank(
-                        totals[rows], result.candidates[rows], stops
-                    )
-                    parents, self.drawn[rows], bits = ranking[:, 1].T.tolist()
-                    totals[rows] = np.int32(bits).view(np.float32)
-                    self._inherit(chunks[rows], parents)
-        return Result(np.transpose(tokens).tolist(), rankings=np.stack(rankings, axis=1))
+        chunks = list(zip(*(field.tolist() for field in plan.chunks), strict=True))
+        assert len({slot for slot, *_ in chunks}) == len(chunks), "two chunks in one slot"
+        tokens, written, histories = iter(plan.tokens.tolist()), set(), []
+        for (number, start, stop, stored, _, _), pages in zip(chunks, plan.page_table, strict=True):
+            slot = self.slots[number]
+            assert stop > start
+            history = list(self._entry(slot, start - 1)[1]) if start else []
+            for position in range(start, stop):
+                token = next(tokens)
+                history.append(slot.latest if token == UNSEEN else token)
+                if position >= stored:
+                    column, offset = divmod(position, self.page_size)
+                    page = slot.table[column] = int(pages[column])
+                    assert (page, offset) not in written, "two writes to one entry"
+                    written.add((page, offset))
+                    self.cache[page, offset] = slot.salt, history[:]
+            histories.append(history)
 
-    def _inherit(self, beams, parents):
-        full, offset = divmod(beams[0].start, self.page_size)
-        tables = [beam.pages for beam in beams]
-        if offset:
-            own = np.array([table[full] for table in tables])
-            self.slots[own] = self.slots[own[parents]]
-        for beam, parent in zip(beams, parents, strict=True):
-            beam.pages = tables[parent][:full] + beam.pages[full:]
+        for (number, _, stop, _, shareable, _), pages, history in zip(
+            chunks, plan.page_table, histories, strict=True
+        ):
+            slot = self.slots[number]
+            for position in range(stop):
+                own = slot.salt, history[: position + 1]
+                assert self._entry(slot, position) == own, "it read another's history"
+            for column in range(shareable):
+                assert slot.table[column] == pages[column], "attention would share a wrong page"
 
-    def _step(self, plan):
-        histories, written = [self._history(chunk) for chunk in plan.chunks], set()
-        for chunk, history in zip(plan.chunks, histories, strict=True):
-            for position in range(max(chunk.start, chunk.stored), chunk.stop):
-                slot = self._slot(chunk, position)
-                assert slot not in written, "two writes to one slot"
-                written.add(slot)
-                self.slots[slot] = chunk.sequence.prompt.salt, history[: position + 1]
-        for chunk, history in zip(plan.chunks, histories, strict=True):
-            for position in range(chunk.stop):
-                own = chunk.sequence.prompt.salt, history[: position + 1]
-                assert self.slots[self._slot(chunk, position)] == own, "it read another's history"
-        return self._result(plan, histories)
-
-    def _slot(self, chunk, position):
-        return chunk.pages[position // self.page_size], position % self.page_size
-
-    def _history(self, chunk):
-        seq = chunk.sequence
-        assert len(chunk.tokens) == chunk.stop - chunk.start > 0
-        given = [token if token >= 0 else self.drawn[-1 - token] for token in chunk.tokens]
-        known = [*seq.prompt.tokens.tolist(), *seq.output]
-        if len(known) < chunk.start or (len(known) == chunk.start and seq.request.beams):
-            # A burst has run ahead of the host.
-            known = self.slots[self._slot(chunk, chunk.start - 1)][1]
-        return known[: chunk.start] + given
-
-    def _result(self, plan, histories):
         scores = []
-        for scoring in plan.scorings:
-            chunk = plan.chunks[scoring.chunk]
-            assert chunk.start < scoring.start and scoring.stop <= chunk.stop + 1, "no hidden state"
-            prompt = chunk.sequence.prompt
-            for position in range(scoring.start, scoring.stop):
-                scores.append(score_row(prompt.salt, prompt.tokens[: position + 1].tolist()))
-        rows = [(plan.chunks[index].sequence, histories[index]) for index in plan.draws]
-        tokens = [next_token(seq.prompt.salt, history, seq.random_key) for seq, history in rows]
-        self.drawn = tokens or self.drawn
-        return Result(
-            [[token] for token in tokens],
-            candidates=np.array([candidates(seq.prompt.salt, history) for seq, history in rows]),
-            scores=np.array(scores) if scores else None,
-        )
+        for chunk, offset, scored, _ in plan.scorings:
+            number, start, stop, *_ = chunks[chunk]
+            assert offset >= 0 and start + offset + len(scored) <= stop, "no hidden state"
+            for length, token in enumerate(scored.tolist(), start + offset + 1):
+                scores.append(
+                    score_row(self.slots[number].salt, [*histories[chunk][:length], token])
+                )
+        self.draws = [(chunks[chunk][0], histories[chunk]) for chunk in plan.draws]
+        return Result(scores=np.array(scores) if scores else None)
+
+    def sample(self, result, sampling):
+        for number, mask in zip(sampling.mask_slots, sampling.masks, strict=True):
+            self.allowed[number] = [token for token in range(VOCAB) if mask[0] >> token & 1]
+        for number, history in self.draws:
+            slot, allowed = self.slots[number], self.allowed.get(number, range(VOCAB))
+            slot.latest = next_token(slot.salt, history, slot.key, allowed)
+            slot.candidates = np.full(VOCAB, -np.inf, np.float32)
+            slot.candidates[allowed] = next_logprobs(slot.salt, history)[allowed]
+            result.tokens.append(slot.latest)
+        if sampling.rankings:
+            result.rankings = np.concatenate([self._rank(*search) for search in sampling.rankings])
+
+    def _entry(self, slot, position):
+        return self.cache[slot.table[position // self.page_size], position % self.page_size]
+
+    def _rank(self, numbers, totals, stop_ids):
+        ranked = [
+            (beam, token, np.float32(total) + logprob)
+            for beam, (number, total) in enumerate(zip(numbers, totals, strict=True))
+            for token, logprob in enumerate(self.slots[number].candidates)
+        ]
+        ranked.sort(key=lambda continuation: -continuation[2])
+        going = [c for c in ranked if c[1] not in stop_ids and c[2] > -np.inf] or ranked[:1]
+        for number, (beam, token, _) in zip(
+            numbers, going + going[:1] * len(numbers), strict=False
+        ):
+            self.slots[number].parent, self.slots[number].latest = numbers[beam], token
+        rows = [(beam, token, logprob.view(np.int32)) for beam, token, logprob in ranked]
+        return np.array(rows, np.int32).reshape(len(numbers), VOCAB, 3)
+
+    def _inherit(self, inheritances):
+        tables = {number: dict(slot.table) for number, slot in self.slots.items()}
+        before = self.cache.copy()
+        for number, parent, length in inheritances:
+            slot = self.slots[number]
+            inherited = tables[slot.parent if parent == UNSEEN else parent]
+            full, offset = divmod(length, self.page_size)
+            slot.table |= {column: inherited[column] for column in range(full)}
+            if offset:
+                self.cache[slot.table[full]] = before[inherited[full]]
 
 
 class FakeEngine:
-    def __init__(self, pages=64, page_size=4, max_sequences=64, budget=64, caching=True, burst=1):
-        pool = PagePool(pages, page_size)
-        bursts = Bursts(burst, pages * page_size)
-        self.scheduler = Scheduler(pool, max_sequences, budget, caching, bursts)
+    def __init__(self, pages=64, page_size=4, max_sequences=64, sizes=(64,), caching=True):
+        self.scheduler = Scheduler(PagePool(pages, page_size), max_sequences, sizes, caching)
         self.device, self.in_flight = FakeDevice(pages, page_size), None
         self.ids = itertools.count()
 
@@ -164,14 +181,16 @@ class FakeEngine:
         prompt.scores = None if top is None else PromptScores(top, self.device.page_size)
         return prompt
 
-    def add(self, prompt, max_tokens, n=1, beam=None, stop_ids=(EOS,), lockstep=False):
-        params = SamplingParams(stop_token_ids=[], logits_processors=[None] * lockstep)
-        constraints = Constraints(VOCAB, stop_ids=stop_ids)
+    def add(self, prompt, max_tokens, n=1, beam=None, stop_ids=(EOS,), **options):
+        options.setdefault("output_kind", RequestOutputKind.FINAL_ONLY)
+        params = Params(salt=prompt.salt, **options)
+        constraints = Constraints(
+            VOCAB, stop_ids=stop_ids, min_tokens=params.min_tokens, phrases=params.phrases
+        )
         request = Request(str(next(self.ids)), prompt, None, params, constraints, max_tokens)
         request.beams = beam and BeamSearch(beam)
-        request.plain = not lockstep
         for _ in range(beam.beam_width if beam else n):
-            request.add_sequence(int(request.id) % 2, None, None)
+            request.add_sequence(int(request.id) % 2, RepeatStop() if params.stop else None, None)
         self.scheduler.add(request)
         return request
 
@@ -180,26 +199,32 @@ class FakeEngine:
         return bool(self.scheduler.running or self.scheduler.waiting or self.in_flight)
 
     def step(self, overlap=True):
+        """In the order of `Engine.step`. Returns the plan, if there was one."""
         scheduler = self.scheduler
-        plan, previous = scheduler.plan(), self.in_flight
+        step = scheduler.plan()
         scheduler.audit()
-        assert sum(len(chunk.tokens) for chunk in plan.chunks) <= scheduler.token_budget
-        assert len(plan.copies) <= len(plan.chunks) <= scheduler.max_sequences
-        self.in_flight = (plan, self.device.run(plan)) if plan.chunks else None
-        assert not self.busy or previous or plan.chunks or plan.preempted, "nothing advances"
-        if previous:
-            scheduler.commit(*previous)
+        if step.is_empty:
+            assert not self.busy or self.in_flight or step.preempted, "nothing advances"
+            return self.drain()
+        plan = step.to_plan()
+        assert len(plan.tokens) <= scheduler.step_sizes[-1]
+        assert len(plan.copies) <= len(plan.chunks.slots) <= scheduler.max_sequences
+        result = self.device.forward(plan)
+        self.drain()
+        self.device.sample(result, prepare_sampling(step, VOCAB))
+        self.in_flight = step, result
         if not overlap:
             self.drain()
+        return plan
 
     def check_cache(self):
         """Every listed page holds the prefix that it is listed under."""
         cache, size = self.scheduler.pool.cache, self.device.page_size
-        for page in filter(cache.__contains__, range(len(self.device.slots))):
-            salt, history = self.device.slots[page, -1]
+        for page in filter(cache.__contains__, range(len(self.device.cache))):
+            salt, history = self.device.cache[page, -1]
             assert all(
-                slot == (salt, history[: len(history) - size + offset + 1])
-                for offset, slot in enumerate(self.device.slots[page])
+                entry == (salt, history[: len(history) - size + offset + 1])
+                for offset, entry in enumerate(self.device.cache[page])
             )
             prompt = self.prompt(history, salt=salt)
             prompt.name_pages(size)
@@ -208,7 +233,7 @@ class FakeEngine:
     def drain(self):
         previous, self.in_flight = self.in_flight, None
         if previous:
-            self.scheduler.commit(*previous)
+            commit(self.scheduler, *previous)
 
     def finish(self, overlap=True):
         for _ in range(5000):
@@ -220,9 +245,17 @@ class FakeEngine:
 
 def expected_output(seq):
     request, output = seq.request, []
-    while len(output) < request.max_tokens and not request.constraints.stop_ids & {*output}:
+    params, stop_ids = request.params, request.constraints.stop_ids
+
+    def is_allowed(token):
+        said = (*output, token)
+        too_early = token in stop_ids and len(output) < params.min_tokens
+        return not too_early and all(said[-len(phrase) :] != phrase for phrase in params.phrases)
+
+    while len(output) < request.max_tokens and not stop_ids & {*output}:
         history = seq.prompt.tokens.tolist() + output
-        output.append(next_token(seq.prompt.salt, history, seq.random_key))
+        allowed = list(filter(is_allowed, range(VOCAB)))
+        output.append(next_token(seq.prompt.salt, history, seq.random_key, allowed))
     return output
 
 
@@ -233,11 +266,19 @@ def expected_scores(prompt):
 
 
 def expected_beams(request):
-    """What the same search finds with an engine to itself, one step at a time."""
+    """What the same search finds with an engine to itself, the host seeing every step first."""
     engine = FakeEngine(pages=256, page_size=2, caching=False)
     prompt = engine.prompt(request.prompt.tokens, salt=request.prompt.salt)
-    alone = engine.add(prompt, request.max_tokens, beam=request.beams.params)
+    options = dict(stop=request.params.stop, phrases=request.params.phrases)
+    alone = engine.add(prompt, request.max_tokens, beam=request.beams.params, **options)
     engine.finish(overlap=False)
+    for beam in alone.beams.best:
+        history = prompt.tokens.tolist()
+        total = 0
+        for token in beam.output:
+            total += next_logprobs(prompt.salt, history)[token]
+            history.append(token)
+        assert abs(total - beam.logprob) < 1e-4, "a beam's total is not that of its own tokens"
     return beams(alone)
 
 

@@ -4,28 +4,45 @@ from jaxserve.sampling_params import BeamSearchParams
 from tests.core import fake
 
 
-@pytest.mark.parametrize("burst", [1, 3])
 @pytest.mark.parametrize("width", [1, 2])
-def test_beams_ignore_a_step_from_before_their_preemption(burst, width):
-    engine = fake.FakeEngine(burst=burst)
+def test_beams_keep_a_step_from_before_their_preemption(width):
+    engine = fake.FakeEngine()
     request = engine.add(engine.prompt([1]), 7, beam=BeamSearchParams(width, 7))
-    engine.step()
-    assert engine.in_flight[0].draws
+    while not (engine.in_flight and engine.in_flight[0].searches):
+        engine.step()
     engine.scheduler.forget_pages()
     engine.step()
-    assert request.beams.length == 0
+    assert [len(beam.output) for beam in request.sequences] == [1] * width
     engine.finish()
     assert fake.beams(request) == fake.expected_beams(request)
 
 
-@pytest.mark.parametrize("burst", [2, 5, 9])
 @pytest.mark.parametrize("width", [3, 8])  # 8 is more than the first step has tokens for
-def test_bursts_find_the_same_beams_in_fewer_steps(burst, width):
-    engine = fake.FakeEngine(pages=256, burst=burst)
+def test_beams_take_one_step_a_token_without_waiting_for_the_host(width):
+    engine = fake.FakeEngine(pages=256)
     params = BeamSearchParams(width, 20, length_penalty=2.0, early_stopping="never")
     requests = [engine.add(engine.prompt([1] * n), 20, beam=params) for n in range(1, 6)]
-    engine.finish(overlap=False)
-    assert engine.scheduler.counts.steps <= 3 + 20 // burst
+    plans = iter(engine.step, None)
+    assert len(list(plans)) == engine.scheduler.counts.steps <= 22 and not engine.busy
     assert engine.scheduler.counts.generated_tokens == 5 * width * 20
     for request in requests:
         assert fake.beams(request) == fake.expected_beams(request)
+
+
+def test_a_search_with_stop_strings_waits_alone():
+    engine = fake.FakeEngine(pages=256)
+    params = BeamSearchParams(3, 30, length_penalty=2.0, early_stopping="never")
+    search = engine.add(engine.prompt([1]), 30, beam=params, stop=["repeat"])
+    sample = engine.add(engine.prompt([2]), 20, stop_ids=())
+    for _ in range(21):
+        engine.step()
+    assert sample.finished and not search.finished
+    engine.finish()
+    assert fake.beams(search) == fake.expected_beams(search)
+
+
+def test_a_search_may_be_wider_than_a_step():
+    engine = fake.FakeEngine(sizes=(2,))
+    request = engine.add(engine.prompt([1, 2, 3]), 6, beam=BeamSearchParams(5, 6))
+    engine.finish()
+    assert fake.beams(request) == fake.expected_beams(request)

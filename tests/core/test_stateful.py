@@ -10,6 +10,7 @@ from jaxserve.sampling_params import BeamSearchParams
 from tests.core import fake
 
 EXAMPLES = int(os.environ.get("STATEFUL_EXAMPLES", 0))
+PHRASES = st.sampled_from([(), (), ((3,),), ((1, 2), (4, 4), (5, 6, 1), (2, 3, 5))])
 
 
 @st.composite
@@ -27,11 +28,10 @@ class Machine(RuleBasedStateMachine):
         max_sequences=st.sampled_from([1, 3, 5, 32]),
         budget=st.sampled_from([1, 2, 3, 7, 64]),
         caching=st.sampled_from([True, True, False]),
-        burst=st.sampled_from([1, 2, 3]),
     )
-    def start(self, page_size, tokens, max_sequences, budget, caching, burst):
+    def start(self, page_size, tokens, max_sequences, budget, caching):
         self.engine = fake.FakeEngine(
-            tokens // page_size, page_size, max_sequences, budget, caching, burst
+            tokens // page_size, page_size, max_sequences, (budget,), caching
         )
         self.scheduler, self.capacity, self.live = self.engine.scheduler, tokens, []
 
@@ -40,14 +40,16 @@ class Machine(RuleBasedStateMachine):
         top=st.none() | st.integers(0, fake.MAX_TOP),
         salt=st.sampled_from(["", "", "", "other"]),
         groups=st.lists(st.tuples(st.integers(1, 4), st.integers(0, 12)), min_size=1, max_size=3),
-        lockstep=st.booleans(),
+        phrases=PHRASES,
+        min_tokens=st.sampled_from([0, 0, 3]),
         stop_ids=st.sampled_from([(), (fake.EOS,)]),
     )
-    def add_equal_prompts(self, tokens, top, salt, groups, lockstep, stop_ids):
+    def add_equal_prompts(self, tokens, top, salt, groups, phrases, min_tokens, stop_ids):
         prompt = self.engine.prompt(tokens[: self.capacity], top, salt)
         for n, max_tokens in groups:
             max_tokens = min(max_tokens, max(1, self.capacity - prompt.length))
-            self.live.append(self.engine.add(prompt, max_tokens, n, None, stop_ids, lockstep))
+            options = dict(phrases=phrases, min_tokens=min_tokens)
+            self.live.append(self.engine.add(prompt, max_tokens, n, None, stop_ids, **options))
 
     @precondition(lambda self: any(request.sequences[0].output for request in self.live))
     @rule(top=st.none() | st.just(1))
@@ -56,14 +58,20 @@ class Machine(RuleBasedStateMachine):
         tokens = [*seq.prompt.tokens, *seq.output, 1][: self.capacity]
         self.live.append(self.engine.add(self.engine.prompt(tokens, top, seq.prompt.salt), 1))
 
-    @rule(tokens=token_lists(), width=st.integers(1, 4), max_tokens=st.integers(1, 8))
-    def add_beams(self, tokens, width, max_tokens):
+    @rule(
+        tokens=token_lists(),
+        width=st.integers(1, 4),
+        max_tokens=st.integers(1, 8),
+        stop=st.sampled_from([None, None, ["repeat"]]),
+        phrases=PHRASES,
+    )
+    def add_beams(self, tokens, width, max_tokens, stop, phrases):
         pool, width = self.scheduler.pool, min(width, self.scheduler.max_sequences)
         shared = (len(tokens) - 1) // pool.page_size
         for most in range(max_tokens, 0, -1):
             if shared + width * (pool.pages_for(len(tokens) + most - 1) - shared) <= pool.total:
-                params = BeamSearchParams(width, most)
-                self.live.append(self.engine.add(self.engine.prompt(tokens), most, beam=params))
+                options = dict(beam=BeamSearchParams(width, most), stop=stop, phrases=phrases)
+                self.live.append(self.engine.add(self.engine.prompt(tokens), most, **options))
                 return
 
     @rule(overlaps=st.lists(st.sampled_from([True, True, False]), min_size=1, max_size=8))
@@ -84,7 +92,7 @@ class Machine(RuleBasedStateMachine):
     def reset_the_cache(self, wipe):
         if wipe:
             self.scheduler.forget_pages()
-            self.engine.device.slots[:] = None
+            self.engine.device.cache[:] = None
         else:
             self.scheduler.pool.clear_cache()
 
@@ -106,7 +114,7 @@ class Machine(RuleBasedStateMachine):
 
 
 def check(request):
-    assert all(seq.lease is None for seq in request.sequences)
+    assert all(seq.lease is None and seq.slot is None for seq in request.sequences)
     if request.beams:
         if request.sequences[0].finish_reason != "abort":
             assert fake.beams(request) == fake.expected_beams(request)

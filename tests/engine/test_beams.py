@@ -7,14 +7,12 @@ import numpy as np
 import pytest
 
 from jaxserve import BeamSearchParams, SamplingParams
-from jaxserve.runtime.batch import lasting_pages
 from tests.engines import ROOMY, TIGHT, id_prompt, preempting
 from tests.tiny import edit_json, reference_model
 
 # Many, so that random weights often end a beam early.
 EOS_IDS = [2, *range(100, 384, 12)]
 SETTINGS = list(itertools.product([1.0, 0.0, 2.0, -0.5], [False, True, "never"]))
-BURSTS = {**ROOMY, "max_num_seqs": 16, "decode_steps": 5}
 
 
 @pytest.fixture(scope="module")
@@ -61,8 +59,8 @@ def test_every_penalty_and_stopping_rule(borrow, folder, width):
 
 
 @pytest.mark.parametrize("width", [3, 7])
-def test_in_bursts_beside_samples(borrow, folder, width):
-    llm, endings = borrow(folder, **BURSTS), set()
+def test_beside_samples(borrow, folder, width):
+    llm, endings = borrow(folder, **ROOMY), set()
     sampling = SamplingParams(seed=1, max_tokens=40, ignore_eos=True)
     (alone,) = llm.generate(id_prompt(20), sampling)
     engine = llm._engine
@@ -74,7 +72,7 @@ def test_in_bursts_beside_samples(borrow, folder, width):
         before = llm.stats().steps
         while engine.busy:
             engine.step()
-        assert llm.stats().steps - before < 20
+        assert llm.stats().steps - before <= 42
         assert sample.sequences[0].output == alone.outputs[0].token_ids
         for output in map(engine.beam_output, (first, second)):
             assert_equals_transformers(folder, params, output)
@@ -82,13 +80,13 @@ def test_in_bursts_beside_samples(borrow, folder, width):
     assert endings == {"stop", "length"}
 
 
-def test_a_search_that_meets_nan_in_a_burst_fails_alone(borrow, folder):
-    engine, params = borrow(folder, **BURSTS)._engine, BeamSearchParams(3, 22, 2.0)
+def test_a_search_that_meets_nan_fails_alone(borrow, folder):
+    engine, params = borrow(folder, **ROOMY)._engine, BeamSearchParams(3, 22, 2.0)
     doomed, sound = requests = engine.prepare([id_prompt(20, 1), id_prompt(20, 2)], [params] * 2)
     engine.add(requests)
-    while not doomed.beams.length:
+    while not doomed.sequences[0].output:
         engine.step()
-    buffers, page = engine.runner.programs.buffers, doomed.sequences[0].lease.pages[0]
+    buffers, page = engine.runner.executor.buffers, doomed.sequences[0].lease.pages[0]
     buffers["kv"] = [(pages.at[page].set(np.nan),) for (pages,) in buffers["kv"]]
     while engine.busy:
         engine.step()
@@ -97,17 +95,17 @@ def test_a_search_that_meets_nan_in_a_burst_fails_alone(borrow, folder):
     assert_equals_transformers(folder, params, engine.beam_output(sound))
 
 
-def test_in_a_burst_attention_shares_only_what_all_beams_of_a_search_hold():
-    table = np.array([[1, 2, 3, 4], [1, 2, 3, 5], [1, 2, 3, 6], [1, 2, 7, 8], [1, 2, 3, 9]])
-    search = object()
-    lasting = lasting_pages([search, search, "a sample", search, "another"], table)
-    assert (lasting[:, :2] == table[:, :2]).all() and (lasting[[2, 4]] == table[[2, 4]]).all()
-    assert len({*lasting[:, 2]}) == 4
+def test_attention_shares_the_pages_that_all_beams_hold_and_no_others(borrow, folder, monkeypatch):
+    # Wherever sharing is allowed it is then used, so a page that was traded away would be read.
+    monkeypatch.setattr("jaxserve.ops.attention.sharing.TILE_COST", 0)
+    monkeypatch.setattr("jaxserve.runtime.batch.REPLAN_EVERY", 3)
+    params = BeamSearchParams(4, 70, 2.0, early_stopping="never")
+    for output in borrow(folder, **ROOMY).beam_search([id_prompt(40), id_prompt(45)], params):
+        assert_equals_transformers(folder, params, output)
 
 
-@pytest.mark.parametrize("options", [{}, dict(max_num_seqs=16, decode_steps=4)])
-def test_under_preemption(borrow, folder, options):
-    llm = borrow(folder, **TIGHT, **options)
+def test_under_preemption(borrow, folder):
+    llm = borrow(folder, **TIGHT)
     params = BeamSearchParams(3, 24, 2.0, early_stopping="never")
     with preempting(llm):
         outputs = llm.beam_search([id_prompt(5 + seed, seed) for seed in range(20)], params)
@@ -115,9 +113,8 @@ def test_under_preemption(borrow, folder, options):
         assert_equals_transformers(folder, params, output)
 
 
-@pytest.mark.parametrize("options", [ROOMY, BURSTS])
-def test_bad_words_are_banned_without_renormalising(borrow, folder, options):
-    llm, prompt = borrow(folder, **options), id_prompt(9)
+def test_bad_words_are_banned_without_renormalising(borrow, folder):
+    llm, prompt = borrow(folder, **ROOMY), id_prompt(9)
     tokenizer, params = llm.get_tokenizer(), BeamSearchParams(4, 8)
     said = {token for beam in llm.beam_search(prompt, params)[0].sequences for token in beam.tokens}
     params.bad_words = [w for t in said - {*EOS_IDS} if (w := tokenizer.decode([t])).isalnum()]

@@ -12,7 +12,7 @@ import pytest
 from jaxserve import LLM, BeamSearchParams, SamplingParams
 from jaxserve.config import EngineConfig
 from jaxserve.models.weights.checkpoint import Checkpoint
-from jaxserve.runtime.executor import Programs
+from jaxserve.runtime.executor import Executor
 from jaxserve.runtime.memory import GIB, RESERVE, Planner
 from jaxserve.runtime.runner import Runner
 from tests.engine.test_scheduling import PARAMS, PROMPTS
@@ -49,7 +49,7 @@ def size(shapes):
 
 
 def test_the_pages_are_written_in_place(planned):
-    programs = planned({}, **TIGHT | dict(num_gpu_blocks_override=20_000)).programs
+    programs = planned({}, **TIGHT | dict(num_gpu_blocks_override=20_000)).executor
     for key in [("forward", 16), ("copy", 16)]:
         assert programs.compiled(key).memory_analysis().alias_size_in_bytes > size(
             programs.shapes["kv"]
@@ -62,13 +62,13 @@ def test_scoring_holds_the_logits_of_one_chunk(planned):
     geometry, rows = runner.geometry, runner.geometry.score_buckets[-1]
     chunk = geometry.score_chunk * 50_000 * 4
     assert geometry.score_chunk < rows < 4096
-    assert chunk <= runner.programs.workspace(("score_top20", rows)) < 3.2 * chunk
+    assert chunk <= runner.executor.workspace(("score_top20", rows)) < 3.2 * chunk
 
 
 def test_the_plan_counts_what_the_engine_holds(tiny_checkpoint):
     options = dict(kv_cache_memory_bytes=10**6, block_size=16, max_model_len=128)
     with LLM(tiny_checkpoint, devices="cpu", **options) as llm:
-        claims, buffers = llm.memory_plan.claims, llm._engine.runner.programs.buffers
+        claims, buffers = llm.memory_plan.claims, llm._engine.runner.executor.buffers
         pages = size([buffers["kv"], buffers["history"]])
         assert llm.stats().pages_total == 121 and 10**6 * 0.99 < pages <= 10**6
         assert claims["KV pages (121 of 16 tokens)"] == pages
@@ -82,8 +82,8 @@ def on_a_card(planned, monkeypatch):
     """Plans a 7B model for an 80 GiB card, on which the programs turn out to need `workspace`."""
 
     def plan(free=79 * GIB, workspace=GIB, **options):
-        monkeypatch.setattr(Programs, "workspace", lambda *_: workspace)
-        monkeypatch.setattr(Programs, "start_compiling", lambda _: None)
+        monkeypatch.setattr(Executor, "workspace", lambda *_: workspace)
+        monkeypatch.setattr(Executor, "start_compiling", lambda _: None)
         runner = planned(SEVEN_B, dtype="bfloat16", **options)
         card = SimpleNamespace(memory=lambda: (free, 80 * GIB), available=lambda: free)
         planner = Planner(runner.config, runner.planner._wanted, runner.planner._build, card)
@@ -101,7 +101,7 @@ def test_the_pages_fill_the_ceiling_and_never_pass_it(on_a_card, share, workspac
     assert (
         plan.ceiling == int(share * 80 * GIB) and 0.93 * plan.ceiling < plan.total <= plan.ceiling
     )
-    assert size(planner.programs.shapes) + workspace + RESERVE <= plan.total
+    assert size(planner.executor.shapes) + workspace + RESERVE <= plan.total
     assert plan.claims["weights"] == pytest.approx(7.6e9 * 2, rel=0.01)
 
 
@@ -137,7 +137,7 @@ def test_nothing_compiles_after_warm_up(tight_llm):
         if event.startswith("/jax/core/compile"):
             events.append(event)
 
-    tight_llm._engine.runner.programs.warm_up()
+    tight_llm._engine.runner.executor.warm_up()
     events, before = [], tight_llm.stats().compilations
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:

@@ -75,9 +75,9 @@ def test_threads_may_share_an_engine(tight_llm):
     assert found == found[:1] * 40
 
 
-@pytest.mark.parametrize("program", ["forward", "copy", "draw"])
+@pytest.mark.parametrize("program", ["forward", "copy", "sample"])
 def test_a_step_that_fails_after_donating_is_raised_and_survived(tight_llm, monkeypatch, program):
-    expected, programs = answer(tight_llm), tight_llm._engine.runner.programs
+    expected, programs = answer(tight_llm), tight_llm._engine.runner.executor
     run = programs.run
 
     def run_and_lose_the_pages(name, *arguments):
@@ -96,8 +96,8 @@ def test_a_step_that_fails_after_donating_is_raised_and_survived(tight_llm, monk
 
 def test_an_engine_that_cannot_be_rebuilt_says_so(tiny_checkpoint, monkeypatch):
     llm = LLM(tiny_checkpoint, devices="cpu", **TIGHT)
-    for method in ("launch", "allocate"):
-        monkeypatch.setattr(llm._engine.runner, method, lambda *_: 1 / 0)
+    monkeypatch.setattr(llm._engine.runner.launcher, "forward", lambda *_: 1 / 0)
+    monkeypatch.setattr(llm._engine.runner, "allocate", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         answer(llm)
     with pytest.raises(EngineDeadError):

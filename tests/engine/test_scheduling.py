@@ -92,7 +92,7 @@ def test_beams_are_batched_with_samples_that_arrive_at_any_time(tight_llm, alone
 
 
 def test_nan_in_free_pages_harms_nothing(tight_llm, alone):
-    buffers = tight_llm._engine.runner.programs.buffers
+    buffers = tight_llm._engine.runner.executor.buffers
     buffers["kv"] = [(pages * np.nan,) for (pages,) in buffers["kv"]]
     assert_same(tight_llm.generate(PROMPTS, PARAMS), alone)
 

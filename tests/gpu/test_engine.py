@@ -104,7 +104,7 @@ def test_a_lone_sequence_is_as_close(llm, reference):
     assert ours <= 1.5 * theirs
 
 
-def test_beams_that_trade_pages_in_bursts_keep_their_own_logprobs(llm, reference):
+def test_beams_that_trade_pages_keep_their_own_logprobs(llm, reference):
     before, ours, theirs = llm.stats().steps, [], []
     params = BeamSearchParams(8, 200, ignore_eos=True)
     outputs = llm.beam_search([BRIEFING + question for question in QUESTIONS], params)

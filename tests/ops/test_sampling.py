@@ -5,17 +5,21 @@ import numpy as np
 import pytest
 
 from jaxserve.ops.sampling import draw as sampling
+from jaxserve.ops.sampling import filters
 from jaxserve.ops.sampling.logits import Logits, top_k
 from jaxserve.ops.sampling.logprobs import logprob_table
 from tests.distributions import assert_drawn_from, filtered
 
 VOCAB, ROWS = 20_011, 12
-search = jax.jit(lambda values, *rest: sampling.search_reach(Logits.of(values), *rest))
-shortlist = jax.jit(
-    lambda values, *rest: sampling.shortlist_reach(
-        top_k(Logits.of(values), sampling.SHORTLIST)[0], *rest
-    )
-)
+
+
+@jax.jit
+def cutoffs(values, temperature, k, p):
+    logits = Logits.of(values)
+    shortlist = filters.make_shortlist(logits, k, p, k < 0)
+    return filters.find_cutoff(logits, shortlist.values, temperature, k, p)
+
+
 draw = jax.jit(lambda values, *rest: sampling.draw(Logits.of(values), *rest))
 
 
@@ -32,9 +36,9 @@ def logits():
     return values.astype(np.float32)
 
 
-def assert_keeps(logits, reach, temperature, top_k, top_p):
+def assert_keeps(logits, cutoff, temperature, top_k, top_p):
     """float32 sums may misplace the edge of the nucleus by a few millionths of its mass."""
-    for row, limit in zip(logits, np.asarray(reach), strict=True):
+    for row, limit in zip(logits, np.asarray(cutoff), strict=True):
         kept = (row.max() - row <= limit) & (row > -np.inf)
         slack = 0 if top_p == 1 else 1e-5 * top_p
         least, most = (filtered(row, temperature, top_k, top_p + s) > 0 for s in (-slack, slack))
@@ -50,29 +54,35 @@ def test_top_k_equals_a_full_sort(logits, k):
     np.testing.assert_array_equal(found[finite], values[finite])
 
 
-@pytest.mark.parametrize("k", [1, 7, sampling.SHORTLIST])
-@pytest.mark.parametrize("temperature, p", [(1, 1), (0.7, 0.9), (2, 0.3), (1, 1e-9)])
-def test_the_shortlist_is_exact(logits, temperature, k, p):
-    reach = shortlist(logits, column(temperature), column(k, dtype=np.int32), column(p))
-    assert_keeps(logits, reach, temperature, k, p)
+@pytest.mark.parametrize("k", [0, 1, 7, 63, 64, 127, 128, 5000])
+@pytest.mark.parametrize("temperature, p", [(1, 1), (0.7, 0.9), (2, 0.3), (2, 0.999), (1, 1e-30)])
+def test_the_filters_are_exact(logits, temperature, k, p):
+    cutoff = cutoffs(logits, column(temperature), column(k, dtype=np.int32), column(p))
+    assert_keeps(logits, cutoff, temperature, k, p)
 
 
-@pytest.mark.parametrize("k", [0, sampling.SHORTLIST + 1, 5000])
-@pytest.mark.parametrize("temperature, p", [(1, 1), (0.7, 0.9), (2, 0.999), (1, 1e-30)])
-def test_the_search_is_exact(logits, temperature, k, p):
-    reach = column(np.inf)
-    for goal in (k or 1, p):
-        reach = search(logits, reach, column(temperature), column(goal))
-    assert_keeps(logits, reach, temperature, k, p)
+def test_a_row_is_filtered_alike_in_any_company():
+    rng, rows = np.random.default_rng(2), 2 * filters.SEARCH_ROWS + 3
+    values = (rng.normal(size=(rows, 700)) * rng.choice([0.3, 8], (rows, 1))).astype(np.float32)
+    k = rng.choice([0, 0, 5, 100, 300, 300], rows).astype(np.int32)
+    p = rng.choice([1, 0.9, 0.5], rows).astype(np.float32)
+    together = np.asarray(cutoffs(values, column(1, rows), k, p))
+    for row in range(rows):
+        own = slice(row, row + 1)
+        assert cutoffs(values[own], column(1, 1), k[own], p[own]) == together[row]
+        assert_keeps(values[own], together[own], 1, k[row], p[row])
 
 
-def test_tokens_that_tie_with_the_last_one_kept_are_kept():
-    row = np.full((1, 300), -9, np.float32)
-    row[0, [3, 140, 141, 299]] = 2, 1, 1, 1
-    one, two = column(1, 1), column(2, 1)
-    assert (
-        shortlist(row, one, two.astype(np.int32), one) == 1 == search(row, one * np.inf, one, two)
-    )
+@pytest.mark.parametrize("ties", [3, 70, 200])
+@pytest.mark.parametrize("k", [2, 64, 65, 130])
+def test_tokens_that_tie_with_the_kth_are_kept_and_count_towards_top_p(k, ties):
+    row = np.full((1, 700), -9, np.float32)
+    row[0, : k - 1], row[0, -ties:] = 2, 1
+    one, top_k = column(1, 1), column(k, 1, np.int32)
+    assert cutoffs(row, one, top_k, one) == 1
+    share_above = (k - 1) / (k - 1 + ties / np.e)
+    assert cutoffs(row, one, top_k, column(share_above - 1e-3, 1)) == 0
+    assert cutoffs(row, one, top_k, column(share_above + 1e-3, 1)) == 1
 
 
 def draw_many(row, keys, positions, greedy=False):

@@ -43,7 +43,6 @@ def main(scenario, model, new, folder):
         distributed_executor_backend="external_launcher",
         distributed_port=int(os.environ["TEST_PORT"]),
         distributed_timeout_seconds=int(os.environ["TEST_TIMEOUT"]),
-        decode_steps=4 if rank >= 2 else 1,  # the second group decodes as a GPU does
         **OPTIONS,
     )
     if scenario == "die":

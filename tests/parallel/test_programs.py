@@ -37,16 +37,16 @@ def collectives(programs, key):
 
 
 def test_a_layer_takes_two_all_reduces_and_only_logits_are_gathered(folder):
-    programs = runner(folder, 4).programs
+    programs = runner(folder, 4).executor
     activations = ("all-reduce", f"f32[16,{WIDTH}]")
-    # One more looks up the embeddings, and that of the last MLP is in `head`.
+    # One more looks up the embeddings, and that of the last MLP is in `sample`.
     assert collectives(programs, ("forward", 16)) == [activations] * 2 * LAYERS
-    assert collectives(programs, ("head", 16)) == [
+    assert collectives(programs, ("sample", 16)) == [
         activations,
         ("all-gather", f"f32[16,{VOCAB_SIZE}]"),
     ]
-    write = next(key for key in programs.list if key[0].startswith("write"))
-    for key in [("copy", 16), ("draw", 16), write]:
+    write = next(key for key in programs.programs if key[0].startswith("write_float"))
+    for key in [("copy", 16), ("draw", 16), ("rank", 16), write]:
         assert collectives(programs, key) == []
     # The pages are written in place.
     memory = programs.compiled(("forward", 16)).memory_analysis()
@@ -54,18 +54,18 @@ def test_a_layer_takes_two_all_reduces_and_only_logits_are_gathered(folder):
 
 
 def test_a_mesh_of_one_sends_nothing(folder):
-    programs = runner(folder, 1).programs
-    for key in [("forward", 16), ("head", 16)]:
+    programs = runner(folder, 1).executor
+    for key in [("forward", 16), ("sample", 16)]:
         assert not re.search("all_reduce|all_gather", programs.trace(key).lower().as_text())
 
 
 def test_the_sharded_step_lowers_for_cuda_with_the_kernel(folder):
     from jaxserve.models.weights import blueprint as weights
-    from jaxserve.runtime.runner import _programs
+    from jaxserve.runtime.runner import _executor
 
     geometry = dataclasses.replace(
         runner(folder, 2).geometry, backend=Backend("hopper", 132), dtype=jnp.dtype("bfloat16")
     )
-    programs = _programs(weights.build(geometry.model, geometry.dtype, geometry.mesh), geometry)
+    programs = _executor(weights.build(geometry.model, geometry.dtype, geometry.mesh), geometry)
     text = programs.trace(("forward", 16)).lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text and "all_reduce" in text

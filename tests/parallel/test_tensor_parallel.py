@@ -133,7 +133,7 @@ def test_beams_and_constraints_match_one_device(alone, four):
 
 
 def test_the_plan_is_what_each_device_holds(alone, four):
-    buffers = four._engine.runner.programs.buffers
+    buffers = four._engine.runner.executor.buffers
     claims, pages = four.memory_plan.claims, "KV pages (12 of 16 tokens)"
     for device in range(4):
         weights, kv = (

@@ -5,9 +5,10 @@ import time
 from pathlib import Path
 
 from jaxserve.cli import main
+from jaxserve.runtime.launcher import Launcher
 from jaxserve.runtime.runner import Runner
 
-orders, launch = Path(sys.argv[1]), Runner.launch
+orders, launch = Path(sys.argv[1]), Launcher.forward
 
 
 def fail(*_):
@@ -27,5 +28,5 @@ def obedient_launch(self, plan):
     return launched
 
 
-Runner.launch = obedient_launch
+Launcher.forward = obedient_launch
 main(sys.argv[2:])

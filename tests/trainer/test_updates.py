@@ -73,7 +73,7 @@ def test_sleep_and_updates_of_any_dtype_compile_nothing(old, new, as_on_a_gpu):
             llm._engine.store.in_host_memory = False
             for program in weight_programs(runner.blueprint):
                 # In place: no more is needed than the tensor itself, however large its leaf.
-                memory = runner.programs.compiled((program.name, program.size)).memory_analysis()
+                memory = runner.executor.compiled((program.name, program.size)).memory_analysis()
                 assert (memory.alias_size_in_bytes > 0) == (program.staging is not None)
         run(llm)
         with compiling_nothing():
@@ -129,7 +129,7 @@ def test_a_write_that_fails_on_the_device_loses_its_whole_array(llm, new, monkey
 
     monkeypatch.setattr(llm._engine.store, "in_host_memory", False)
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):
-        patch.setattr(llm._engine.runner.programs, "run", fail)
+        patch.setattr(llm._engine.runner.executor, "run", fail)
         llm.load_weights({VALUES: stored(new)[VALUES]})
     llm.load_weights({VALUES: stored(new)[VALUES]})
     with pytest.raises(EngineAsleepError, match=r"2 of the weights .*k_proj"):

@@ -51,7 +51,7 @@ def llm(shared_llm):
 @pytest.fixture
 def encoded(llm, monkeypatch):
     """The bucket of each call of the tower."""
-    programs, sizes = llm._engine.runner.programs, []
+    programs, sizes = llm._engine.runner.executor, []
 
     def run(name, size, *inputs, run=programs.run):
         sizes.extend([size] * (name == "tower"))
@@ -142,7 +142,7 @@ def test_an_image_is_encoded_once_for_all_samples_and_prompts(llm, encoded):
 
 
 def test_a_step_may_touch_more_tiles_than_the_cache_holds(llm, folder, encoded, monkeypatch):
-    tiles = llm._engine.runner.tiles
+    tiles = llm._engine.runner.launcher.images.cache
     monkeypatch.setattr(tiles, "_free", tiles._free[:5])
     prompt = request([noise(56, 56, seed) for seed in (0, 1, 0, 2)])
     assert_matches_transformers(folder, prompt, *generate(llm, prompt))
@@ -158,7 +158,7 @@ def test_fifty_sizes_compile_no_more_than_the_buckets(llm, encoded):
     for size in sizes:
         generate(llm, request([noise(*size)]), params)
     assert len(encoded) == 50
-    assert set(encoded) <= set(buckets := llm._engine.runner.geometry.tile_buckets)
+    assert set(encoded) <= set(buckets := llm._engine.runner.geometry.image_buckets)
     assert llm.stats().compilations - before <= len(buckets) <= 4
 
 
@@ -310,7 +310,7 @@ def test_pixels_are_freed_without_the_garbage_collector(llm):
 
 
 def test_bursts_on_two_devices_continue_from_an_images_positions(folder):
-    options = dict(TIGHT, max_num_seqs=1, decode_steps=5, tensor_parallel_size=2)
+    options = dict(TIGHT, max_num_seqs=1, tensor_parallel_size=2)
     with LLM(folder, devices="cpu", **options) as llm:
         params = SamplingParams(max_tokens=16, ignore_eos=True, seed=0, logprobs=0)
         (output,) = generate(llm, [request(IMAGES)], params)

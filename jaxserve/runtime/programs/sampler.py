@@ -1,120 +1,149 @@
-"""The stages between logits and a token. Each is a program, so a step runs only those it needs."""
+"""The program that turns hidden states into tokens. A row is a (slot, position) pair.
+
+`sample` is `logits` and then `draw`. The two halves are programs too, so that a request's Python
+logits processors can run between them.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
-from types import SimpleNamespace
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jaxserve.core.beams import CANDIDATES
-from jaxserve.core.constraints import EDITS_PER_ROW
-from jaxserve.ops.sampling import constraints
-from jaxserve.ops.sampling import draw as sampling
-from jaxserve.ops.sampling.logits import BLOCK, Logits, top_k
-from jaxserve.ops.sampling.logprobs import beam_candidates, logprob_table
-from jaxserve.runtime.executor import Program
+from jaxserve.models.context import Context
+from jaxserve.models.weights.blueprint import Blueprint
+from jaxserve.ops.sampling import pipeline
+from jaxserve.ops.sampling.control import update_if
+from jaxserve.ops.sampling.logits import Logits
+from jaxserve.ops.sampling.logprobs import beam_candidates
+from jaxserve.ops.sampling.pipeline import FLOAT_OPTIONS, Options
 from jaxserve.runtime.geometry import Geometry
-from jaxserve.runtime.layouts import draws_layout
-from jaxserve.runtime.programs.model import resolve
+from jaxserve.runtime.programs.program import Program
+
+_LOGITS_READS = (
+    "draws",
+    "options",
+    "weights",
+    "hidden",
+    "banned",
+    "biases",
+    "page_table",
+    "history",
+)
+_DRAW_UPDATES = ("latest", "candidates")
 
 
-def sampler_programs(geometry: Geometry) -> Iterator[Program]:
-    blocks = geometry.padded_vocab // BLOCK
-    for rows in geometry.row_buckets:
-        logits = Logits(
-            ShapeDtypeStruct((rows, blocks, BLOCK), jnp.float32),  # type: ignore[arg-type]
-            ShapeDtypeStruct((rows, blocks), jnp.float32),  # type: ignore[arg-type]
+def sampler_programs(geometry: Geometry, blueprint: Blueprint) -> Iterator[Program]:
+    for rows in reversed(geometry.row_buckets):
+        whole = partial(sample, geometry, blueprint, rows)
+        yield Program("sample", rows, whole, reads=_LOGITS_READS, updates=_DRAW_UPDATES)
+    for rows in geometry.processor_buckets:
+        yield Program("logits", rows, partial(logits, blueprint, rows), reads=_LOGITS_READS)
+        values = ShapeDtypeStruct((rows, geometry.padded_vocab), jnp.float32)
+        yield Program(
+            "draw",
+            rows,
+            partial(draw, geometry),
+            inputs=(values, values),
+            reads=("draws", "options"),
+            updates=_DRAW_UPDATES,
         )
-        draws = draws_layout(rows).shape
-        reach = goal = ShapeDtypeStruct((rows,), jnp.float32)
-        edits = ShapeDtypeStruct((rows, EDITS_PER_ROW, 3), jnp.int32)
-        words = ShapeDtypeStruct((rows, geometry.padded_vocab // 32), jnp.uint32)
-        table = ShapeDtypeStruct((rows, geometry.table_width), jnp.int32)
-
-        yield Program("edit", rows, edit, (logits, draws, edits), reads=("drawn",))
-        yield Program("penalize", rows, penalize, (logits, draws, table), reads=("history",))
-        yield Program("mask", rows, mask, (logits, words))
-        yield Program("shortlist", rows, shortlist, (logits, draws))
-        yield Program("search", rows, search, (logits, draws, reach, goal))
-        yield Program("draw", rows, partial(draw, geometry), (logits, draws, reach))
-        yield Program("candidates", rows, candidates, (logits, logits))
-        for top in {0, geometry.max_logprobs}:
-            function = partial(report, geometry.logprobs_mode, top)
-            yield Program(f"report_top{top}", rows, function, (logits, draws, reach), ("drawn",))
 
 
-def edit(drawn: Array, logits: Logits, packed: Array, edits: Array) -> tuple[Logits]:
-    latest = resolve(draws_layout(len(edits)).read(packed).latest, drawn)
-    return (apply_edits(logits, edits, latest),)
+def sample(
+    geometry: Geometry, blueprint: Blueprint, rows: int, *buffers: Array
+) -> tuple[Array, Array, Array]:
+    *reads, latest, candidates = buffers
+    raw, constrained = _logits(blueprint, rows, *reads)  # type: ignore[arg-type]
+    return _draw(geometry, reads[0], reads[1], latest, candidates, raw, constrained)
 
 
-def apply_edits(logits: Logits, edits: Array, latest: Array) -> Logits:
-    tokens, conditions, amounts = edits[..., 0], edits[..., 1], edits[..., 2].view(jnp.float32)
-    return Logits.of(constraints.edit(logits.flat, tokens, conditions, amounts, latest))
+def logits(blueprint: Blueprint, rows: int, *reads: Array) -> tuple[tuple[Array, Array]]:
+    raw, constrained = _logits(blueprint, rows, *reads)  # type: ignore[arg-type]
+    return ((raw.flat, constrained.flat),)
 
 
-def penalize(history: Array, logits: Logits, packed: Array, table: Array) -> tuple[Logits]:
-    return (apply_penalties(logits, draws_layout(len(table)).read(packed), history, table, 0),)
+def draw(
+    geometry: Geometry,
+    draws: Array,
+    options: Array,
+    latest: Array,
+    candidates: Array,
+    raw: Array,
+    processed: Array,
+) -> tuple[Array, Array, Array]:
+    return _draw(geometry, draws, options, latest, candidates, Logits.of(raw), Logits.of(processed))
 
 
-def has_penalties(rows: SimpleNamespace) -> Array:
-    return ((rows.repetition != 1) | (rows.presence != 0) | (rows.frequency != 0)).any()
+def _logits(
+    blueprint: Blueprint,
+    rows: int,
+    draws: Array,
+    options: Array,
+    weights: list[Array],
+    hidden: Array,
+    banned: Array,
+    biases: Array,
+    page_table: Array,
+    history: Array,
+) -> tuple[Logits, Logits]:
+    """The logits of the rows that draw, as the model gave them and as their options leave them."""
+    model = blueprint.bind(weights)
+    hidden_rows, slots, positions = draws[:, :rows]
+    x = model.finish(jnp.take(hidden, hidden_rows, axis=0, mode="clip"), Context())
+    raw = Logits.of(model.logits(x, Context()))
+
+    def read_biases() -> tuple[Array, Array]:
+        tokens, amounts = jnp.split(_rows_of(biases, slots), 2, axis=1)
+        return tokens, amounts.view(jnp.float32)
+
+    def read_history() -> Array:
+        pages = _rows_of(page_table, slots)
+        return jnp.take(history, pages, axis=0, mode="clip").reshape(rows, -1)
+
+    constrained = pipeline.constrain(
+        raw,
+        _read_options(options, slots),
+        positions,
+        _rows_of(banned, slots),
+        read_biases,
+        read_history,
+    )
+    return raw, constrained
 
 
-def apply_penalties(
-    logits: Logits, rows: SimpleNamespace, history: Array, table: Array, step: Array | int
-) -> Logits:
-    tokens = jnp.take(history, table, axis=0, mode="clip").reshape(len(table), -1)
-    lengths = rows.prompt_length, rows.position + step
-    penalties = rows.repetition, rows.presence, rows.frequency
-    return Logits.of(constraints.penalize(logits.flat, tokens, *lengths, *penalties))
-
-
-def mask(logits: Logits, words: Array) -> tuple[Logits]:
-    return (Logits.of(constraints.mask(logits.flat, words)),)
-
-
-def shortlist(logits: Logits, packed: Array) -> tuple[Array]:
-    rows = draws_layout(len(logits.peaks)).read(packed)
-    values, _ = top_k(logits, sampling.SHORTLIST)
-    return (sampling.shortlist_reach(values, rows.temperature, rows.top_k, rows.top_p),)
-
-
-def search(logits: Logits, packed: Array, reach: Array, goal: Array) -> tuple[Array]:
-    rows = draws_layout(len(reach)).read(packed)
-    return (sampling.search_reach(logits, reach, rows.temperature, goal),)
-
-
-def draw(geometry: Geometry, logits: Logits, packed: Array, reach: Array) -> tuple[Array]:
-    """The next value of the `drawn` buffer, which the host and the next step both read."""
-    tokens = draw_tokens(logits, draws_layout(len(reach)).read(packed), reach, 0)
-    return (jnp.pad(tokens, (0, geometry.row_buckets[-1] - len(tokens))),)
-
-
-def draw_tokens(logits: Logits, rows: SimpleNamespace, reach: Array, step: Array | int) -> Array:
-    reach, keys = jnp.minimum(reach, rows.min_p_reach), rows.key.view(jnp.uint32)
-    return sampling.draw(
-        logits, reach, rows.temperature, rows.greedy > 0, keys, rows.position + step
+def _draw(
+    geometry: Geometry,
+    draws: Array,
+    options: Array,
+    latest: Array,
+    candidates: Array,
+    raw: Logits,
+    constrained: Logits,
+) -> tuple[Array, Array, Array]:
+    """The result is [rows, 1 + width]: each token, then its row of a logprob table."""
+    _, slots, positions = draws[:, : len(raw.values)]
+    row_options = _read_options(options, slots)
+    sampled = pipeline.sample(
+        raw, constrained, row_options, positions, geometry.logprobs_mode, geometry.max_logprobs
     )
 
+    def keep_candidates(candidates: Array) -> Array:
+        return candidates.at[slots].set(beam_candidates(raw, *sampled.shortlist), mode="drop")
 
-def report(
-    mode: str, top: int, drawn: Array, logits: Logits, packed: Array, reach: Array
-) -> tuple[Array]:
-    rows = draws_layout(len(reach)).read(packed)
-    return (report_tokens(mode, top, logits, rows, reach, drawn[: len(reach)]),)
-
-
-def report_tokens(
-    mode: str, top: int, logits: Logits, rows: SimpleNamespace, reach: Array, tokens: Array
-) -> Array:
-    filters = jnp.minimum(reach, rows.min_p_reach) if mode == "processed_logprobs" else None
-    temperature = None if mode == "raw_logprobs" else rows.temperature
-    return logprob_table(logits, tokens, top, filters, temperature)
+    # A failed draw is negative. Its request is about to end, and any token will do until then.
+    latest = latest.at[slots].set(jnp.maximum(sampled.tokens, 0), mode="drop")
+    candidates = update_if(row_options.is_beam.any(), keep_candidates, candidates)
+    return latest, candidates, jnp.hstack([sampled.tokens[:, None], sampled.logprobs])
 
 
-def candidates(raw: Logits, constrained: Logits) -> tuple[Array]:
-    return (beam_candidates(raw, *top_k(constrained, CANDIDATES)),)
+def _read_options(options: Array, slots: Array) -> Options:
+    columns = zip(Options._fields, _rows_of(options, slots).T, strict=True)
+    return Options(*(x.view(jnp.float32) if name in FLOAT_OPTIONS else x for name, x in columns))
+
+
+def _rows_of(table: Array, slots: Array) -> Array:
+    """Padding has a slot past the end, and reads zeros."""
+    return table.at[slots].get(mode="fill", fill_value=0)

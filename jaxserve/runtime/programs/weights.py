@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxserve.models.weights.blueprint import Blueprint
 from jaxserve.models.weights.layout import Part
 from jaxserve.ops.collectives import shard_start
-from jaxserve.runtime.executor import Key, Program
+from jaxserve.runtime.programs.program import Key, Program
 
 
 def source_dtypes(blueprint: Blueprint) -> list[jnp.dtype]:

@@ -1,0 +1,31 @@
+"""What a program is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from jax.sharding import NamedSharding
+
+Key = tuple[str, int]  # a program's name and size
+
+
+@dataclass(frozen=True)
+class Program:
+    """`function(*reads, *updates, *inputs)` returns `(*updates, result)`.
+
+    `reads` and `updates` name fields of `State`. Those updated are donated: XLA writes them in
+    place. Every device of the mesh runs `function`, on its own slice of whatever is divided.
+    """
+
+    name: str
+    size: int
+    function: Callable[..., tuple[Any, ...]]
+    inputs: tuple[Any, ...] = ()  # their shapes
+    reads: tuple[str, ...] = ()
+    updates: tuple[str, ...] = ()
+    # Set for a program that rewrites a weight: its first input, which is donated. These are the
+    # bytes that its other inputs may take on the device.
+    staging: int | None = None
+    result_sharding: NamedSharding | None = None  # unless every device has the whole result

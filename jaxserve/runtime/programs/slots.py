@@ -1,0 +1,54 @@
+"""The programs that write slots and copy pages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import jax
+from jax import Array
+
+from jaxserve.models.context import Cache
+from jaxserve.ops.attention import kv
+from jaxserve.runtime.geometry import Geometry
+from jaxserve.runtime.programs.program import Program
+from jaxserve.runtime.programs.state import State, ints
+
+# Each of these programs writes whole rows of the tables that it names.
+_WRITERS = {
+    "write_options": ("options", "page_table"),
+    "write_banned": ("banned",),
+    "write_biases": ("biases",),
+}
+
+
+def slot_programs(geometry: Geometry, state: State) -> Iterator[Program]:
+    for name, tables in _WRITERS.items():
+        width = 1 + sum(getattr(state, table).shape[1] for table in tables)
+        for size in geometry.write_buckets:
+            yield Program(name, size, write_rows, (ints(size, width),), updates=tables)
+    for size in geometry.copy_buckets:
+        yield Program("copy", size, copy, (ints(2, size),), updates=("kv", "history"))
+
+
+def write_rows(*arguments: Array) -> tuple[Array | None, ...]:
+    """Takes tables, and then `rows`. Each of those is a slot, and its row of each table in turn."""
+    *tables, rows = arguments
+    slots = rows[:, 0]
+    start = 1
+    written = []
+    for table in tables:
+        stop = start + table.shape[1]
+        written.append(table.at[slots].set(rows[:, start:stop], mode="drop"))
+        start = stop
+    return *written, None
+
+
+def copy(caches: list[Cache], history: Array, pairs: Array) -> tuple[list[Cache], Array, None]:
+    """Copies pages, for `pairs` [2, copies] of source and target. Padding has a target too high."""
+    sources, targets = pairs
+    history = history.at[targets].set(history[sources], mode="drop")
+    caches = jax.tree.map(lambda pages: _copy_layer(pages, sources, targets), caches)
+    return caches, history, None
+
+
+_copy_layer = jax.jit(kv.copy)  # traced once for all layers

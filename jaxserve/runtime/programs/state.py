@@ -1,0 +1,75 @@
+"""All that stays on the device from one step to the next."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import ShapeDtypeStruct
+
+from jaxserve.models.sharding import split
+from jaxserve.models.spec import BufferSpec
+from jaxserve.models.weights.blueprint import Blueprint
+from jaxserve.ops.sampling.filters import SHORTLIST
+from jaxserve.ops.sampling.pipeline import Options
+from jaxserve.runtime.geometry import Geometry
+
+
+class State(NamedTuple):
+    """The shapes of the buffers. Programs name the ones that they read and update.
+
+    Devices divide the weights and the KV heads. Each has the whole of the other buffers. All but
+    the weights start as zeros.
+    """
+
+    weights: list[ShapeDtypeStruct]
+
+    # By page.
+    kv: list[tuple[ShapeDtypeStruct, ...]]  # one cache a layer
+    history: ShapeDtypeStruct  # token ids, paged like keys, so that penalties follow every fork
+
+    # By slot.
+    page_table: ShapeDtypeStruct
+    options: ShapeDtypeStruct  # the fields of `Options`, with floats as their bits
+    banned: ShapeDtypeStruct  # a bit for each token
+    biases: ShapeDtypeStruct  # tokens, then the bits of their amounts
+    latest: ShapeDtypeStruct  # the token drawn last, which the host may not have seen yet
+    candidates: ShapeDtypeStruct  # a beam's best next tokens
+    parents: ShapeDtypeStruct  # the slot of the beam that a beam continues
+
+    # From one program of a step to the next.
+    hidden: ShapeDtypeStruct
+    draws: ShapeDtypeStruct  # each draw's row of `hidden`, its slot and its position
+    image_features: ShapeDtypeStruct | None
+
+
+def state_shapes(geometry: Geometry, blueprint: Blueprint) -> State:
+    mesh = geometry.mesh
+    slots = geometry.max_sequences
+
+    def cache(buffer: BufferSpec) -> ShapeDtypeStruct:
+        shape = buffer.shape(geometry.pages, mesh.size)
+        return ShapeDtypeStruct(shape, buffer.dtype, sharding=split(mesh, buffer.shard_axis))
+
+    def activations(rows: int) -> ShapeDtypeStruct:
+        return ShapeDtypeStruct((rows, geometry.model.hidden_size), geometry.dtype)
+
+    return State(
+        weights=blueprint.shapes,
+        kv=[tuple(map(cache, layer.buffers)) for layer in geometry.caches],
+        history=ints(geometry.pages, geometry.page_size),
+        page_table=ints(slots, geometry.table_width),
+        options=ints(slots, len(Options._fields)),
+        banned=ints(slots, geometry.mask_words),
+        biases=ints(slots, 2 * geometry.max_biases),
+        latest=ints(slots),
+        candidates=ints(slots, SHORTLIST, 2),
+        parents=ints(slots),
+        hidden=activations(geometry.max_tokens),
+        draws=ints(3, geometry.row_buckets[-1]),
+        image_features=activations(geometry.feature_rows) if geometry.image_buckets else None,
+    )
+
+
+def ints(*shape: int) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(shape, jnp.int32)

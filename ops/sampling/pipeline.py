@@ -1,0 +1,114 @@
+"""The one way from logits to tokens: constrain, filter, draw, report.
+
+Every option is data, so one compiled program serves any mix of requests. A stage that no row needs
+is skipped on the device, and the costly search runs only on the rows that need it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxserve.ops.sampling import constraints, filters
+from jaxserve.ops.sampling.control import update_if
+from jaxserve.ops.sampling.draw import draw
+from jaxserve.ops.sampling.logits import Logits
+from jaxserve.ops.sampling.logprobs import logprob_table
+from jaxserve.outputs import table_width
+
+
+class Options(NamedTuple):
+    """How each row is sampled. Every field is [rows]. Zeros are a greedy row that asks nothing."""
+
+    temperature: Array  # 0 is greedy
+    top_p: Array
+    min_p_depth: Array  # see `filters`
+    repetition_penalty: Array
+    presence_penalty: Array
+    frequency_penalty: Array
+    top_k: Array  # 0 is off
+    has_penalties: Array
+    bias_count: Array
+    prompt_length: Array
+    logprobs: Array  # 0 for none, 1 for the drawn token's, 2 for its alternatives' too
+    is_beam: Array
+    key_high: Array  # the two halves of the random key
+    key_low: Array
+
+
+FLOAT_OPTIONS = Options._fields[:6]
+
+
+class Sampled(NamedTuple):
+    tokens: Array  # [rows]; negative where the draw failed
+    logprobs: Array  # [rows, width], a logprob table
+    shortlist: filters.Shortlist  # a beam's candidates
+
+
+def constrain(
+    raw: Logits,
+    options: Options,
+    positions: Array,  # [rows]: of the tokens to be drawn
+    banned: Array,  # [rows, words]: a bit for each token
+    read_biases: Callable[[], tuple[Array, Array]],  # tokens and amounts, [rows, biases]
+    read_history: Callable[[], Array],  # [rows, positions]: the prompt, then the output
+) -> Logits:
+    """Masks, then biases, then penalties. The last two read their large inputs only if needed."""
+
+    def bias_and_penalize(logits: Logits) -> Logits:
+        values = constraints.add_biases(logits.flat, *read_biases(), options.bias_count)
+        values = constraints.penalize(
+            values,
+            read_history(),
+            options.prompt_length,
+            jnp.where(options.has_penalties > 0, positions, 0),
+            options.repetition_penalty,
+            options.presence_penalty,
+            options.frequency_penalty,
+        )
+        return Logits.of(values)
+
+    logits = Logits.of(constraints.ban(raw.flat, banned))
+    is_needed = (options.has_penalties + options.bias_count).any()
+    return update_if(is_needed, bias_and_penalize, logits)
+
+
+def sample(
+    raw: Logits,
+    logits: Logits,  # as `constrain` left them
+    options: Options,
+    positions: Array,
+    logprobs_mode: str,
+    max_logprobs: int,
+) -> Sampled:
+    # Greedy rows are not filtered, and report their logprobs at temperature 1.
+    greedy = options.temperature == 0
+    temperature = jnp.where(greedy, 1, options.temperature)
+    top_k = jnp.where(greedy, 0, options.top_k)
+    top_p = jnp.where(greedy, 1, options.top_p)
+
+    shortlist = filters.make_shortlist(logits, top_k, top_p, options.is_beam > 0)
+    cutoff = filters.find_cutoff(logits, shortlist.values, temperature, top_k, top_p)
+    cutoff = jnp.where(greedy, jnp.inf, jnp.minimum(cutoff, options.min_p_depth))
+    keys = jnp.stack([options.key_high, options.key_low], axis=1).view(jnp.uint32)
+    tokens = draw(logits, cutoff, temperature, greedy, keys, positions)
+
+    report = {
+        "raw_logprobs": partial(logprob_table, raw, tokens),
+        "temperature_logprobs": partial(logprob_table, raw, tokens, temperature=temperature),
+        "processed_logprobs": partial(
+            logprob_table, logits, tokens, cutoff=cutoff, temperature=temperature
+        ),
+    }[logprobs_mode]
+    blank = jnp.zeros((len(tokens), table_width(max_logprobs)), jnp.int32)
+
+    def table(top: int) -> Array:
+        return lax.dynamic_update_slice(blank, report(top), (0, 0))
+
+    levels = [lambda: blank, partial(table, 0), partial(table, max_logprobs)]
+    logprobs = lax.switch(options.logprobs.max(), levels)
+    return Sampled(tokens, logprobs, shortlist)
