@@ -96,7 +96,7 @@ class AsyncLLM(EngineInfo):
         self, messages: Sequence[Mapping[str, Any]], **options: Any
     ) -> Mapping[str, Any]:
         """A conversation as a prompt for `generate`. Takes the template options of `LLM.chat`."""
-        return await asyncio.to_thread(self._engine.chat_prompt, messages, **options)
+        return await asyncio.to_thread(self._engine.intake.chat_prompt, messages, **options)
 
     async def tokenize(self, prompt: str | Mapping[str, Any]) -> list[int]:
         """The ids that the model would read, with each image's placeholder expanded."""

@@ -71,7 +71,7 @@ class LLM(EngineInfo):
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
         prompts: list[Any] = []
         for conversation in messages if many else [messages]:
-            prompt = self._engine.chat_prompt(
+            prompt = self._engine.intake.chat_prompt(
                 conversation,
                 tools=tools,
                 chat_template=chat_template,

@@ -34,7 +34,6 @@ from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.weight_store import WeightStore
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.text.codec import Codec
-from jaxserve.vision.prompts import pictures_in
 
 log = logging.getLogger("jaxserve")
 
@@ -113,17 +112,6 @@ class Engine:
     ) -> list[Request]:
         """Checks requests, and queues nothing. `output_kind=None` keeps that of the params."""
         return self.intake.requests(prompts, params, output_kind)
-
-    def chat_prompt(self, messages: Any, **options: Any) -> dict[str, Any]:
-        codec = self.intake.codec("chat")
-        text = codec.render_chat(messages, **options)
-        # The template writes any special tokens itself.
-        ids = codec.encode(text, add_special_tokens=False)
-        prompt: dict[str, Any] = {"prompt": text, "prompt_token_ids": ids}
-        pictures = pictures_in(messages)
-        if pictures:
-            prompt["multi_modal_data"] = pictures
-        return prompt
 
     def add(self, requests: Iterable[Request]) -> None:
         self.readiness.check_ready()

@@ -22,7 +22,7 @@ from jaxserve.sampling_params import BeamSearchParams, RequestOutputKind, Sampli
 from jaxserve.text.codec import Codec
 from jaxserve.text.grammar import Grammar, Grammars
 from jaxserve.validation import check_beam, check_sampling, check_text, check_token_ids
-from jaxserve.vision.prompts import VisionPrompts
+from jaxserve.vision.prompts import VisionPrompts, pictures_in
 
 Params = SamplingParams | BeamSearchParams
 _PROMPT_KEYS = (
@@ -108,6 +108,17 @@ class Intake:
             checked.append((prompt, text, rules, max_tokens))
         # Seeds are drawn only now, so that a refused call does not change later answers.
         return [self._request(*parts) for parts in checked]
+
+    def chat_prompt(self, messages: Any, **options: Any) -> dict[str, Any]:
+        codec = self.codec("chat")
+        text = codec.render_chat(messages, **options)
+        # The template writes any special tokens itself.
+        ids = codec.encode(text, add_special_tokens=False)
+        prompt: dict[str, Any] = {"prompt": text, "prompt_token_ids": ids}
+        pictures = pictures_in(messages)
+        if pictures:
+            prompt["multi_modal_data"] = pictures
+        return prompt
 
     def codec(self, purpose: str) -> Codec:
         if self._codec is None:

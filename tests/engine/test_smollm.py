@@ -22,7 +22,7 @@ def llm(borrow):
 
 @pytest.fixture
 def chat(llm):
-    return llm._engine.chat_prompt(QUESTION)
+    return llm._engine.intake.chat_prompt(QUESTION)
 
 
 def greedy(llm, prompt, max_tokens, **options):
