@@ -8,7 +8,6 @@ from jaxserve.core.plan import NO_TOKEN_LEFT, Result
 from jaxserve.core.request import Request, Sequence
 from jaxserve.core.scheduler import Scheduler
 from jaxserve.core.step import Step
-from jaxserve.outputs import table_width
 
 
 def commit(scheduler: Scheduler, step: Step, result: Result) -> list[Request]:
@@ -20,9 +19,10 @@ def commit(scheduler: Scheduler, step: Step, result: Result) -> list[Request]:
     changed: dict[Request, None] = {}
     for draw, seq in enumerate(step.drawing):
         # The step was planned before the last was committed, so it may hold finished sequences.
-        if not (seq.finish_reason or seq.request.beams or draw in result.errors):
+        request = seq.request
+        if not (seq.finish_reason or request.beams or draw in result.errors):
             _append_token(scheduler, seq, result, draw)
-            changed[seq.request] = None
+            changed[request] = None
 
     for draw, error in result.errors.items():
         seq = step.drawing[draw]
@@ -52,10 +52,9 @@ def _append_token(scheduler: Scheduler, seq: Sequence, result: Result, draw: int
     token = result.tokens[draw]
     seq.output.append(token)
     scheduler.counts.generated_tokens += 1
-    top = request.params.logprobs
-    if top is not None:
-        assert result.logprobs is not None
-        seq.logprobs += result.logprobs[draw, : table_width(top)].tobytes()
+    if request.logprob_bytes:
+        start = draw * result.logprob_stride
+        seq.logprobs += result.logprobs[start : start + request.logprob_bytes]
 
     ending = request.stop_rule.ending(token, len(seq.output), seq.text)
     if ending:

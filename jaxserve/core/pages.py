@@ -64,8 +64,8 @@ class PagePool:
         pages = lease.pages
         ends_mid_page = lease.length % self.page_size != 0
         must_copy = ends_mid_page and self._references[pages[-1]] > 1
-        missing = self.pages_for(length) - len(pages)
-        if must_copy or missing:
+        if must_copy or length > len(pages) * self.page_size:
+            missing = self.pages_for(length) - len(pages)
             if must_copy + missing > self.available:
                 return False
             if must_copy:
@@ -74,11 +74,10 @@ class PagePool:
                 self._references[shared] -= 1
                 # The device does a step's copies at once, so a copy of a copy reads the original.
                 self._copies[pages[-1]] = self._copies.get(shared, shared)
+            pages.extend(self._take() for _ in range(missing))
         if ends_mid_page:
             # A fork may be left alone with a page that its parent went on to fill and list.
-            self.cache.forget(pages[-1])
-        for _ in range(missing):
-            pages.append(self._take())
+            self.cache.forget(pages[lease.length // self.page_size])
         lease.length = length
         return True
 

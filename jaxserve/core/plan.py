@@ -25,8 +25,6 @@ class Chunks(NamedTuple):
     starts: np.ndarray  # the position of the first token
     stops: np.ndarray  # one past the position of the last
     stored: np.ndarray  # positions before this are in the pages already, and must not be written
-    shareable: np.ndarray  # leading pages that attention may read once for several chunks
-    shifts: np.ndarray  # what images add to the rotary positions of the tokens after them
 
 
 class Admission(NamedTuple):
@@ -80,7 +78,10 @@ class Plan:
     copies: dict[int, int]  # from target page to source page
     scorings: list[Scoring]
     images: list[ImageRun]
-    positions: dict[int, np.ndarray]  # [axes, tokens] by chunk, for prompt tokens under M-RoPE
+    # These go by chunk, and list only the exceptions.
+    positions: dict[int, np.ndarray]  # [axes, tokens], of prompt tokens under M-RoPE
+    shifts: dict[int, int]  # what images add to the rotary positions of the tokens after them
+    shareable: dict[int, int]  # a beam's leading pages that attention may read once for several
 
 
 class Ranking(NamedTuple):
@@ -107,7 +108,8 @@ class Result:
 
     tokens: list[int] = field(default_factory=list)  # by draw
     errors: dict[int, str] = field(default_factory=dict)  # by draw
-    logprobs: np.ndarray | None = None  # [draws, width], a logprob table
+    logprobs: bytes = b""  # a logprob table, with a row for each draw
+    logprob_stride: int = 0  # bytes in such a row
     # [beams, candidates, 3] of (beam, token, logprob bits). The rows of a search, read in order,
     # are all of its continuations, best first.
     rankings: np.ndarray | None = None

@@ -15,6 +15,7 @@ from jaxserve.core.plan import UNSEEN
 from jaxserve.core.prefix_cache import page_key
 from jaxserve.core.prompt import Prompt
 from jaxserve.core.stopping import StopRule, Text
+from jaxserve.outputs import table_width
 from jaxserve.sampling_params import SamplingParams
 
 
@@ -27,16 +28,17 @@ class Request:
     constraints: Constraints
     max_tokens: int  # what both the params and max_model_len allow
     stop_rule: StopRule = field(init=False)
+    logprob_bytes: int = field(init=False)  # of each token's row of a logprob table
     sequences: list[Sequence] = field(default_factory=list)
     beams: BeamSearch | None = None
     unfinished: int = 0
     cached_tokens: int | None = None  # None until it first runs
     weight_version: int = 0
-    prompt_delivered: bool = False
-    prompt_ids: list[int] | None = None  # made once, however many outputs carry it
 
     def __post_init__(self) -> None:
         self.stop_rule = StopRule(self.params, self.constraints.stop_ids, self.max_tokens)
+        top = self.params.logprobs
+        self.logprob_bytes = 0 if top is None else 4 * table_width(top)
 
     @property
     def finished(self) -> bool:
@@ -78,8 +80,6 @@ class Sequence:
     is_constrained: bool = True  # whether the host has work to do before its next draw
     banned: tuple[int, ...] | None = None  # by its output, in the slot's mask; None if unwritten
 
-    delivered: tuple[int, int, bool] = (0, 0, False)  # tokens, characters, and the finish reason
-
     @property
     def length(self) -> int:
         return self.prompt.length + len(self.output) + self.in_flight
@@ -88,10 +88,7 @@ class Sequence:
         """The tokens at these positions. One still in flight is given as UNSEEN."""
         first = start - self.prompt.length
         last = stop - self.prompt.length
-        if first >= 0:
-            tokens = self.output[first:last]
-        else:
-            tokens = self.prompt.tokens[start:stop].tolist() + self.output[: max(last, 0)]
+        tokens = self.prompt.tokens[start:stop].tolist() + self.output[max(first, 0) : max(last, 0)]
         if last > len(self.output):
             tokens.append(UNSEEN)
         return tokens

@@ -19,7 +19,13 @@ from jaxserve.core.step import Step
 from jaxserve.sampling_params import LogitsProcessor
 
 
-def prepare_sampling(step: Step, vocab_size: int) -> Sampling:
+def mask_scratch(max_sequences: int, vocab_size: int) -> np.ndarray:
+    """Kept from step to step, since touching megabytes of fresh memory takes milliseconds."""
+    return np.zeros((max_sequences, mask_words(vocab_size)), np.uint32)
+
+
+def prepare_sampling(step: Step, scratch: np.ndarray) -> Sampling:
+    """`scratch` is from `mask_scratch`. The result is valid until the next call."""
     masked: dict[int, Sequence] = {}  # by slot
     processors: dict[int, Callable[[np.ndarray], np.ndarray]] = {}
     for draw, slot in step.constrained:
@@ -27,28 +33,30 @@ def prepare_sampling(step: Step, vocab_size: int) -> Sampling:
         if seq.finish_reason:
             continue
         request = seq.request
-        banned = request.constraints.banned_after(seq.output)
+        constraints = request.constraints
+        banned = constraints.banned_after(seq.output) if constraints.depends_on_output else ()
         if seq.grammar or banned != seq.banned:
             seq.banned = banned
             masked[slot] = seq
         if request.params.logits_processors:
             processors[draw] = partial(_process, request.params.logits_processors, seq.output)
-        elif not (seq.grammar or request.constraints.depends_on_output):
+        elif not (seq.grammar or constraints.depends_on_output):
             seq.is_constrained = False
 
     slots = sorted(masked, key=lambda slot: masked[slot].grammar is None)
+    masks = scratch[: len(slots)]
+    _fill_masks([masked[slot] for slot in slots], masks)
     step.searches = [request for request in step.searches if not request.finished]
     return Sampling(
         mask_slots=slots,
-        masks=_masks([masked[slot] for slot in slots], vocab_size),
+        masks=masks,
         rankings=[_ranking(request) for request in step.searches],
         processors=processors,
     )
 
 
-def _masks(sequences: list[Sequence], vocab_size: int) -> np.ndarray:
+def _fill_masks(sequences: list[Sequence], masks: np.ndarray) -> None:
     """The sequences with a grammar come first."""
-    masks = np.empty((len(sequences), mask_words(vocab_size)), np.uint32)
     grammars = [seq.grammar for seq in sequences if seq.grammar]
     if grammars:
         grammars[0].fill_masks(grammars, masks[: len(grammars)])
@@ -58,7 +66,6 @@ def _masks(sequences: list[Sequence], vocab_size: int) -> np.ndarray:
             masks[row] &= seq.request.constraints.mask
         if seq.banned:
             forbid(masks[row], seq.banned)
-    return masks
 
 
 def _ranking(request: Request) -> Ranking:

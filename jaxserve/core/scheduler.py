@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import bisect
+import itertools
 from collections import OrderedDict
 from dataclasses import dataclass
 
 import numpy as np
 
 from jaxserve.core.beams import device_can_choose
+from jaxserve.core.budget import BACKLOG_SHARE, token_budget
 from jaxserve.core.pages import PagePool
 from jaxserve.core.plan import UNSEEN, Admission, Inheritance
 from jaxserve.core.prefix_cache import CachedPage
@@ -16,12 +17,6 @@ from jaxserve.core.request import Request, Sequence
 from jaxserve.core.slots import SlotPool
 from jaxserve.core.step import Step
 from jaxserve.sampling_params import RequestOutputKind
-
-# While a stream is decoding, a step takes about this many prompt tokens, so that the stream does
-# not stall. That is enough to keep a GPU's matrix units busy.
-STREAMING_PREFILL = 512
-# A longer queue of prompts is worked off faster, this share of it at each step.
-BACKLOG_SHARE = 1 / 4
 
 
 @dataclass
@@ -85,18 +80,25 @@ class Scheduler:
 
     def _token_budget(self) -> int:
         most = self.step_sizes[-1]
-        youngest = next(reversed(self.running), None)
-        if youngest is None or not (self.waiting or youngest.computed < youngest.length - 1):
+        oldest = next(iter(self.running), None)
+        if oldest is None or oldest.computed < oldest.prompt.length:
             return most
-        if not any(map(_is_decoding_stream, self.running)):
+        backlog = self._backlog(limit=most / BACKLOG_SHARE)
+        if not backlog:
             return most
-        backlog = youngest.length - youngest.computed
-        for seq in self.waiting:
-            if backlog * BACKLOG_SHARE > most:
+        has_stream = any(map(_is_decoding_stream, self.running))
+        return token_budget(self.step_sizes, len(self.running), backlog, has_stream)
+
+    def _backlog(self, limit: float) -> int:
+        """About how many tokens are ready to be computed, besides one for each running sequence."""
+        youngest = next(reversed(self.running))
+        backlog = max(youngest.length - youngest.computed - 1, 0)
+        for seq in itertools.islice(self.waiting, self.max_sequences - len(self.running)):
+            if backlog > limit:
                 break
-            backlog += seq.length // seq.prompt.sequences
-        wanted = len(self.running) + max(STREAMING_PREFILL, backlog * BACKLOG_SHARE)
-        return self.step_sizes[bisect.bisect_left(self.step_sizes, min(wanted, most))]
+            uncached = seq.length - len(self._cached_pages(seq)) * self.pool.page_size
+            backlog += -(-uncached // seq.prompt.sequences)
+        return backlog
 
     def _can_admit(self, group: list[Sequence], step: Step) -> bool:
         """Admission asks for all the pages of a prompt, so that it is not preempted half way."""
@@ -116,7 +118,7 @@ class Scheduler:
 
     def _schedule_all(self, sequences: list[Sequence], step: Step) -> None:
         for seq in sequences:
-            if step.budget and seq in self.running:
+            if step.budget and not (step.preempted and seq not in self.running):
                 self._schedule(seq, step)
 
     def _schedule(self, seq: Sequence, step: Step) -> None:
@@ -137,7 +139,7 @@ class Scheduler:
 
         length = prompt.length + generated
         start = seq.computed
-        stop = min(length, start + step.budget)
+        stop = length if length - start <= step.budget else start + step.budget
         if start < prompt.length - 1:
             step.unwritten.add(prompt)
             if prompt.sequences > 1 and not seq.output:
@@ -154,7 +156,7 @@ class Scheduler:
 
         if seq.slot is None:
             self._take_slot(seq, step)
-        step.add_chunk(seq, start, stop, stored)
+        step.add_chunk(seq, lease, stop, stored, stop == length)
         seq.computed = stop
         if start < prompt.length:
             step.add_prompt_inputs(prompt, start, stop)
@@ -162,7 +164,6 @@ class Scheduler:
         if self.prefix_caching and stop >= (seq.offered_pages + 1) * self.pool.page_size:
             self._offer_pages(seq)
         if stop == length:
-            step.add_draw(seq)
             if request.beams:
                 self._rank_when_complete(request, step)
             else:

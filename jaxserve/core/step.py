@@ -6,7 +6,8 @@ from array import array
 
 import numpy as np
 
-from jaxserve.core.plan import Admission, Chunks, ImageRun, Inheritance, Plan, Scoring
+from jaxserve.core.pages import Lease
+from jaxserve.core.plan import UNSEEN, Admission, Chunks, ImageRun, Inheritance, Plan, Scoring
 from jaxserve.core.prompt import Prompt, PromptScores
 from jaxserve.core.request import Request, Sequence
 
@@ -33,28 +34,35 @@ class Step:
         self._scorings: list[Scoring] = []
         self._images: list[ImageRun] = []
         self._positions: dict[int, np.ndarray] = {}
+        self._shifts: dict[int, int] = {}
+        self._shareable: dict[int, int] = {}
 
     @property
     def is_empty(self) -> bool:
         return not self._pages
 
-    def add_chunk(self, seq: Sequence, start: int, stop: int, stored: int) -> None:
-        assert seq.lease and seq.slot is not None
-        pages = seq.lease.pages
-        search = seq.request.beams
-        shareable = search.common_pages if search else len(pages)
-        self._chunks += seq.slot, start, stop, stored, shareable, seq.prompt.shift
-        self._tokens += seq.tokens(start, stop)
-        self._pages.append(pages)
+    def add_chunk(self, seq: Sequence, lease: Lease, stop: int, stored: int, draws: bool) -> None:
+        """Adds the sequence's tokens from `computed` to `stop`. With `draws`, a new one follows."""
+        chunk = len(self._pages)
+        start = seq.computed
+        slot = seq.slot
+        assert slot is not None
+        self._chunks += slot, start, stop, stored
+        self._pages.append(lease.pages)
         self.budget -= stop - start
-
-    def add_draw(self, seq: Sequence) -> None:
-        """Has a new token follow the latest chunk."""
-        if seq.is_constrained:
-            assert seq.slot is not None
-            self.constrained.append((len(self.drawing), seq.slot))
-        self.drawing.append(seq)
-        self._draws.append(len(self._pages) - 1)
+        if draws and seq.in_flight and stop - start == 1:
+            self._tokens.append(UNSEEN)  # as `seq.tokens` would give, but this is the usual case
+        else:
+            self._tokens += seq.tokens(start, stop)
+        if seq.prompt.shift:
+            self._shifts[chunk] = seq.prompt.shift
+        if seq.request.beams:
+            self._shareable[chunk] = seq.request.beams.common_pages
+        if draws:
+            if seq.is_constrained:
+                self.constrained.append((len(self.drawing), slot))
+            self.drawing.append(seq)
+            self._draws.append(chunk)
 
     def add_prompt_inputs(self, prompt: Prompt, start: int, stop: int) -> None:
         """Adds the images, positions and scores of the latest chunk, which begins in its prompt."""
@@ -79,18 +87,24 @@ class Step:
             self.score_destinations += scores.plan(len(tokens))
 
     def to_plan(self) -> Plan:
-        fields = np.array(self._chunks, np.int32).reshape(len(self._pages), -1).T
+        fields = _int32(self._chunks).reshape(len(self._pages), -1).T
         row_bytes = 4 * max(map(len, self._pages))
         rows = b"".join([pages.tobytes().ljust(row_bytes, b"\0") for pages in self._pages])
         return Plan(
             chunks=Chunks(*fields),
-            tokens=np.array(self._tokens, np.int32),
+            tokens=_int32(self._tokens),
             page_table=np.frombuffer(rows, np.int32).reshape(len(self._pages), -1),
-            draws=np.array(self._draws, np.int32),
+            draws=_int32(self._draws),
             admissions=self.admissions,
             inheritances=self.inheritances,
             copies=self.copies,
             scorings=self._scorings,
             images=self._images,
             positions=self._positions,
+            shifts=self._shifts,
+            shareable=self._shareable,
         )
+
+
+def _int32(values: list[int]) -> np.ndarray:
+    return np.frombuffer(array("i", values), np.int32)  # quicker than `np.array`

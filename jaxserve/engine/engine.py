@@ -17,7 +17,7 @@ from jaxserve.config import EngineConfig
 from jaxserve.core.commit import commit
 from jaxserve.core.pages import PagePool
 from jaxserve.core.request import Request
-from jaxserve.core.sampling import prepare_sampling
+from jaxserve.core.sampling import mask_scratch, prepare_sampling
 from jaxserve.core.scheduler import Scheduler
 from jaxserve.core.step import Step
 from jaxserve.engine.delivery import Delivery, beam_output
@@ -60,6 +60,7 @@ class Engine:
             geometry.token_buckets,
             config.enable_prefix_caching,
         )
+        self._mask_scratch = mask_scratch(geometry.max_sequences, geometry.model.vocab_size)
         self.in_flight: tuple[Step, Launch] | None = None
 
         # Held weakly, so that dropping an engine frees the device without a garbage collection.
@@ -143,7 +144,7 @@ class Engine:
             launcher = self.runner.launcher
             launch = launcher.forward(step.to_plan())
             changed = self.drain()
-            launcher.sample(launch, prepare_sampling(step, self.checkpoint.config.vocab_size))
+            launcher.sample(launch, prepare_sampling(step, self._mask_scratch))
             self.in_flight = step, launch
             if not self.config.async_scheduling:
                 changed += self.drain()

@@ -62,9 +62,11 @@ class BatchPacker:
         inputs.tokens[:total] = plan.tokens[arrangement.place_in_plan]
         inputs.columns[:total] = columns
         inputs.cache_indices[:total] = indices
-        inputs.positions[:, :total] = positions + chunks.shifts[chunk_of]
+        inputs.positions[:, :total] = positions
         inputs.draws[2, : len(plan.draws)] = chunks.stops[plan.draws]
 
+        if plan.shifts:
+            inputs.positions[:, :total] += _by_chunk(plan, plan.shifts, 0)[chunk_of]
         for chunk, own in plan.positions.items():
             inputs.positions[:, offsets[chunk] : offsets[chunk] + own.shape[1]] = own
         for run in plan.images:
@@ -91,9 +93,12 @@ class BatchPacker:
     def _arrange(self, plan: Plan) -> _Arrangement:
         chunks = plan.chunks
         counts = chunks.stops - chunks.starts
-        # A number of its own stands for each page that a chunk may not share.
-        is_shareable = np.arange(plan.page_table.shape[1]) < chunks.shareable[:, None]
-        pages = np.where(is_shareable, plan.page_table, -1 - chunks.slots[:, None])
+        pages = plan.page_table
+        if plan.shareable:
+            # A number of its own stands for each page that a chunk may not share.
+            width = pages.shape[1]
+            is_shareable = np.arange(width) < _by_chunk(plan, plan.shareable, width)[:, None]
+            pages = np.where(is_shareable, pages, -1 - chunks.slots[:, None])
 
         order = order_rows(counts, pages)
         offsets = np.empty_like(counts)
@@ -119,3 +124,9 @@ class BatchPacker:
         slots[:] = self._geometry.max_sequences  # past the end
         slots[: len(plan.draws)] = chunks.slots[plan.draws]
         return _Arrangement(Batch(size, template, offsets), chunk_of, place_in_chunk, place_in_plan)
+
+
+def _by_chunk(plan: Plan, exceptions: dict[int, int], usual: int) -> np.ndarray:
+    values = np.full(len(plan.page_table), usual, np.int32)
+    values[list(exceptions)] = list(exceptions.values())
+    return values

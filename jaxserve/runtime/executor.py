@@ -29,8 +29,9 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
     # Otherwise every layer reads the step's input where it lies, and since that moves from step to
     # step, every layer's node in the CUDA graph is recorded again.
     "xla_gpu_enable_dynamic_slice_fusion": False,
-    # This pass counts donated KV twice, and so rematerializes needlessly.
-    "xla_disable_hlo_passes": "rematerialization",
+    # The first counts donated KV twice, and so rematerializes needlessly. The second moves copies
+    # out of the CUDA graph onto a stream of their own, which costs the host more than it saves.
+    "xla_disable_hlo_passes": "rematerialization,dynamic-slice-copy-fusion-async-wrapper",
     # With WHILE, the sampler's loops are part of its CUDA graph. Otherwise the host would wait for
     # the whole forward pass, to read whether a loop runs.
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",

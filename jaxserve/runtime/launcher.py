@@ -51,7 +51,8 @@ class Launch:
         if self.sampled is not None:
             sampled = np.asarray(self.sampled)[: self.draws]
             result.tokens = sampled[:, 0].tolist()
-            result.logprobs = sampled[:, 1:]
+            result.logprobs = sampled[:, 1:].tobytes()
+            result.logprob_stride = len(result.logprobs) // self.draws
             result.errors = _failed_draws(result.tokens) | self.errors
         return result
 
@@ -160,7 +161,7 @@ class Launcher:
         fields = np.zeros((3, size), np.int32)
         fields[0] = self._geometry.max_sequences  # past the end: not written
         fields[:, : len(inheritances)] = list(zip(*inheritances, strict=True))
-        self._executor.run("copy", size, self._executor.run("inherit", size, fields))
+        self._executor.run("inherit", size, fields)
 
 
 def _start_reading(array: jax.Array) -> jax.Array:

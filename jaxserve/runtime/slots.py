@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from jaxserve.core.constraints import mask_words
 from jaxserve.core.plan import Admission
 from jaxserve.ops.sampling.pipeline import FLOAT_OPTIONS, Options
 from jaxserve.runtime.executor import Executor
@@ -17,7 +18,8 @@ class SlotWriter:
         self._geometry = geometry
         self._executor = executor
         # What the device holds, so that a mask is sent only when it changes.
-        self._masks = np.full((geometry.max_sequences, geometry.mask_words), -1, np.int32)
+        all_allowed = b"\xff" * 4 * mask_words(geometry.model.vocab_size)
+        self._masks = [bytearray(all_allowed) for _ in range(geometry.max_sequences)]
 
     def admit(self, admissions: list[Admission]) -> None:
         options = np.array([_options(admission) for admission in admissions], np.float64)
@@ -38,13 +40,14 @@ class SlotWriter:
 
     def set_masks(self, slots: list[int], masks: np.ndarray) -> None:
         """`masks` is as in `Sampling`."""
-        masks = masks.view(np.int32)
-        held = self._masks[:, : masks.shape[1]]
-        changed = [row for row, slot in enumerate(slots) if not _equal(masks[row], held[slot])]
-        if changed:
-            changed_slots = [slots[row] for row in changed]
-            held[changed_slots] = masks[changed]
-            self._write("write_banned", changed_slots, ~self._masks[changed_slots])
+        changed = [row for row, slot in enumerate(slots) if self._masks[slot] != masks[row].data]
+        if not changed:
+            return
+        banned = np.zeros((len(changed), self._geometry.mask_words), np.uint32)
+        for index, row in enumerate(changed):
+            self._masks[slots[row]][:] = masks[row].data
+            np.invert(masks[row], out=banned[index, : masks.shape[1]])
+        self._write("write_banned", [slots[row] for row in changed], banned.view(np.int32))
 
     def _write(self, program: str, slots: list[int], rows: np.ndarray) -> None:
         sizes = self._geometry.write_buckets
@@ -55,10 +58,6 @@ class SlotWriter:
             padded[:count, 0] = slots[start : start + count]
             padded[:count, 1:] = rows[start : start + count]
             self._executor.run(program, len(padded), padded)
-
-
-def _equal(mask: np.ndarray, other: np.ndarray) -> bool:
-    return mask.tobytes() == other.tobytes()  # quicker than NumPy's comparison
 
 
 def _options(admission: Admission) -> tuple[float, ...]:

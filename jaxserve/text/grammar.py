@@ -52,9 +52,11 @@ class Grammar:
 
         tokenizer, threads, size = grammars[0]._vocabulary
         matchers = [(grammar._matcher, row) for row, grammar in enumerate(grammars)]
-        filled = np.empty((len(grammars), -(-tokenizer.vocab_size // 32)), np.int32)
-        fill_next_token_bitmask_par(threads, matchers, filled)
-        masks[:] = filled[:, : masks.shape[1]].view(np.uint32)
+        words = -(-tokenizer.vocab_size // 32)
+        filled = masks if words == masks.shape[1] else np.empty((len(masks), words), np.uint32)
+        fill_next_token_bitmask_par(threads, matchers, filled.view(np.int32))
+        if filled is not masks:
+            masks[:] = filled[:, : masks.shape[1]]
         masks[:, -1] &= 0xFFFFFFFF >> (-size % 32)
         masks[[row for matcher, row in matchers if matcher.is_error()]] = 0
 

@@ -12,8 +12,18 @@ T = TypeVar("T")
 
 
 def update_if(condition: Array, update: Callable[[T], T], value: T) -> T:
-    """A loop of one turn or none.
+    """`update(value)` if the condition holds, and otherwise `value`, as a loop of one turn or none.
 
-    `lax.cond` would copy `value`, and XLA runs a short branch always, however much it reads.
+    `lax.cond` would copy `value`, and XLA runs a short branch always, however much it reads. Each
+    branch of a CUDA graph also takes the host 30 microseconds to launch, unless it is inside
+    another, and a loop is one branch where `lax.cond` is two.
     """
-    return lax.fori_loop(0, condition.astype(jnp.int32), lambda _, value: update(value), value)
+
+    def turn(state: tuple[Array, T]) -> tuple[Array, T]:
+        return jnp.zeros((), bool), update(state[1])
+
+    return lax.while_loop(lambda state: state[0], turn, (condition, value))[1]
+
+
+def compute_if(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
+    return update_if(condition, lambda _: compute(), otherwise)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxserve.ops.sampling.control import update_if
+from jaxserve.ops.sampling.control import compute_if
 from jaxserve.ops.sampling.logits import Logits, top_k
 
 SHORTLIST = 128  # twice the widest beam search
@@ -29,35 +29,34 @@ class Shortlist(NamedTuple):
     ids: Array
 
 
-def make_shortlist(logits: Logits, k: Array, p: Array, is_beam: Array) -> Shortlist:
-    """The best logits of each row: none, HALF_LIST or all SHORTLIST, as the batch needs."""
+def apply(
+    logits: Logits, temperature: Array, k: Array, p: Array, is_beam: Array
+) -> tuple[Array, Shortlist]:
+    """The cutoff of top-k and then top-p, and the shortlist, which holds a beam's candidates.
+
+    Every argument but the logits is [rows].
+    """
     shape = len(k), SHORTLIST
-
-    def blank() -> Shortlist:
-        return Shortlist(jnp.full(shape, -jnp.inf, jnp.float32), jnp.zeros(shape, jnp.int32))
-
-    def best(count: int) -> Shortlist:
-        values, ids = top_k(logits, count)
-        padding = (0, 0), (0, SHORTLIST - count)
-        return Shortlist(jnp.pad(values, padding, constant_values=-jnp.inf), jnp.pad(ids, padding))
-
-    needs_half = (k > 0) | (p < 1)
-    needs_all = is_beam | (_list_length(k) == SHORTLIST)
-    level = jnp.where(needs_all, 2, needs_half.astype(jnp.int32)).max()
-    return lax.switch(level, [blank, partial(best, HALF_LIST), partial(best, SHORTLIST)])
-
-
-def find_cutoff(logits: Logits, best: Array, temperature: Array, k: Array, p: Array) -> Array:
-    """Top-k and then top-p. `best` is the shortlist's values, and all the rest is [rows]."""
+    blank = Shortlist(jnp.full(shape, -jnp.inf, jnp.float32), jnp.zeros(shape, jnp.int32))
     no_cutoff = jnp.full(len(k), jnp.inf, jnp.float32)
+    goals = jnp.stack([k, p])
+    has_goal = jnp.stack([k > 0, p < 1])
 
-    def filtered() -> Array:
-        cutoff, is_found = _cutoff_in_shortlist(logits, best, temperature, k, p)
-        cutoff = jnp.where(is_found, cutoff, no_cutoff)
-        pending = jnp.stack([k > 0, p < 1]) & ~is_found
-        return _search_rows(logits, cutoff, temperature, jnp.stack([k, p]), pending)
+    def filtered() -> tuple[Array, Shortlist]:
+        needs_all = (is_beam | (_list_length(k) == SHORTLIST)).any()
+        shortlist = compute_if(~needs_all, partial(_shortlist, logits, HALF_LIST), blank)
+        shortlist = compute_if(needs_all, partial(_shortlist, logits, SHORTLIST), shortlist)
+        cutoff, is_found = _cutoff_in_shortlist(logits, shortlist.values, temperature, k, p)
+        cutoff = jnp.where(is_found, cutoff, jnp.inf)
+        return _search_rows(logits, cutoff, temperature, goals, has_goal & ~is_found), shortlist
 
-    return lax.cond(((k > 0) | (p < 1)).any(), filtered, lambda: no_cutoff)
+    return compute_if(has_goal.any() | is_beam.any(), filtered, (no_cutoff, blank))
+
+
+def _shortlist(logits: Logits, length: int) -> Shortlist:
+    values, ids = top_k(logits, length)
+    padding = (0, 0), (0, SHORTLIST - length)
+    return Shortlist(jnp.pad(values, padding, constant_values=-jnp.inf), jnp.pad(ids, padding))
 
 
 def _list_length(k: Array) -> Array:
@@ -78,10 +77,10 @@ def _cutoff_in_shortlist(
     weights = jnp.where(listed, jnp.exp(-depths / temperature[:, None]), 0)
     listed_mass = weights.sum(axis=1)
 
-    def whole_mass(_: Array) -> Array:
+    def whole_mass() -> Array:
         return jnp.exp(-logits.depths() / temperature[:, None, None]).sum(axis=(1, 2))
 
-    mass = update_if(((k == 0) & (p < 1)).any(), whole_mass, listed_mass)
+    mass = compute_if(((k == 0) & (p < 1)).any(), whole_mass, listed_mass)
     target = p * jnp.where(k > 0, listed_mass, mass)
     # Summing by hand keeps this in one kernel, where a cumulative sum would take several.
     ahead = jnp.where(rank < rank[:, None], weights[:, None, :], 0).sum(axis=-1)
@@ -128,11 +127,13 @@ def _search(
     in eleven passes over depths [rows, vocabulary].
     """
 
-    def weigh(limits: list[Array]) -> list[Array]:
+    def weigh(limits: list[Array]) -> Array:
         weights = jnp.where(by_count, 1, jnp.exp(-depths / temperature[:, None]))
         weights = jnp.where(depths <= cutoff[:, None], weights, 0)
         bits = depths.view(jnp.uint32)
-        return [jnp.where(bits < limit[:, None], weights, 0).sum(axis=1) for limit in limits]
+        # In two stages of our own, since XLA's second stage would be a kernel for each limit.
+        within = (jnp.where(bits < limit[:, None], weights, 0) for limit in limits)
+        return jnp.stack([x.reshape(len(x), 32, -1).sum(axis=2) for x in within]).sum(axis=2)
 
     infinity = jnp.full_like(cutoff, jnp.inf).view(jnp.uint32)
     target = jnp.where(by_count, goal, goal * weigh([infinity])[0])
@@ -140,7 +141,7 @@ def _search(
     def add_digit(step: Array, found: Array) -> Array:
         shift = jnp.maximum(28 - 3 * step, 0).astype(jnp.uint32)
         above = weigh([found + (jnp.uint32(digit) << shift) for digit in range(1, 8)])
-        digit = jnp.sum(jnp.stack(above) < target, axis=0, dtype=jnp.uint32)
+        digit = jnp.sum(above < target, axis=0, dtype=jnp.uint32)
         return jnp.minimum(found + (digit << shift), infinity)
 
     found = lax.fori_loop(0, 11, add_digit, jnp.zeros_like(infinity))

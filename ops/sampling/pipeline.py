@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxserve.ops.sampling import constraints, filters
-from jaxserve.ops.sampling.control import update_if
+from jaxserve.ops.sampling.control import compute_if, update_if
 from jaxserve.ops.sampling.draw import draw
 from jaxserve.ops.sampling.logits import Logits
-from jaxserve.ops.sampling.logprobs import logprob_table
+from jaxserve.ops.sampling.logprobs import beam_candidates, logprob_table
 from jaxserve.outputs import table_width
 
 
@@ -46,7 +46,7 @@ FLOAT_OPTIONS = Options._fields[:6]
 class Sampled(NamedTuple):
     tokens: Array  # [rows]; negative where the draw failed
     logprobs: Array  # [rows, width], a logprob table
-    shortlist: filters.Shortlist  # a beam's candidates
+    candidates: Array  # [rows, SHORTLIST, 2], as `beam_candidates` gives them
 
 
 def constrain(
@@ -91,8 +91,7 @@ def sample(
     top_k = jnp.where(greedy, 0, options.top_k)
     top_p = jnp.where(greedy, 1, options.top_p)
 
-    shortlist = filters.make_shortlist(logits, top_k, top_p, options.is_beam > 0)
-    cutoff = filters.find_cutoff(logits, shortlist.values, temperature, top_k, top_p)
+    cutoff, shortlist = filters.apply(logits, temperature, top_k, top_p, options.is_beam > 0)
     cutoff = jnp.where(greedy, jnp.inf, jnp.minimum(cutoff, options.min_p_depth))
     keys = jnp.stack([options.key_high, options.key_low], axis=1).view(jnp.uint32)
     tokens = draw(logits, cutoff, temperature, greedy, keys, positions)
@@ -105,10 +104,17 @@ def sample(
         ),
     }[logprobs_mode]
     blank = jnp.zeros((len(tokens), table_width(max_logprobs)), jnp.int32)
+    no_candidates = jnp.zeros((*shortlist.ids.shape, 2), jnp.int32)
+    level = options.logprobs.max()
+    has_beams = options.is_beam.any()
 
     def table(top: int) -> Array:
         return lax.dynamic_update_slice(blank, report(top), (0, 0))
 
-    levels = [lambda: blank, partial(table, 0), partial(table, max_logprobs)]
-    logprobs = lax.switch(options.logprobs.max(), levels)
-    return Sampled(tokens, logprobs, shortlist)
+    def reports() -> tuple[Array, Array]:
+        logprobs = compute_if(level == 1, partial(table, 0), blank)
+        logprobs = compute_if(level == 2, partial(table, max_logprobs), logprobs)
+        candidates = partial(beam_candidates, raw, *shortlist)
+        return logprobs, compute_if(has_beams, candidates, no_candidates)
+
+    return Sampled(tokens, *compute_if((level > 0) | has_beams, reports, (blank, no_candidates)))

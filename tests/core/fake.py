@@ -17,7 +17,7 @@ from jaxserve.core.pages import PagePool
 from jaxserve.core.plan import UNSEEN, Result
 from jaxserve.core.prompt import Prompt, PromptScores
 from jaxserve.core.request import Request
-from jaxserve.core.sampling import prepare_sampling
+from jaxserve.core.sampling import mask_scratch, prepare_sampling
 from jaxserve.core.scheduler import Scheduler
 from jaxserve.outputs import table_width
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
@@ -92,7 +92,7 @@ class FakeDevice:
         chunks = list(zip(*(field.tolist() for field in plan.chunks), strict=True))
         assert len({slot for slot, *_ in chunks}) == len(chunks), "two chunks in one slot"
         tokens, written, histories = iter(plan.tokens.tolist()), set(), []
-        for (number, start, stop, stored, _, _), pages in zip(chunks, plan.page_table, strict=True):
+        for (number, start, stop, stored), pages in zip(chunks, plan.page_table, strict=True):
             slot = self.slots[number]
             assert stop > start
             history = list(self._entry(slot, start - 1)[1]) if start else []
@@ -107,14 +107,13 @@ class FakeDevice:
                     self.cache[page, offset] = slot.salt, history[:]
             histories.append(history)
 
-        for (number, _, stop, _, shareable, _), pages, history in zip(
-            chunks, plan.page_table, histories, strict=True
-        ):
+        for chunk, (number, _, stop, _) in enumerate(chunks):
+            pages, history = plan.page_table[chunk], histories[chunk]
             slot = self.slots[number]
             for position in range(stop):
                 own = slot.salt, history[: position + 1]
                 assert self._entry(slot, position) == own, "it read another's history"
-            for column in range(shareable):
+            for column in range(plan.shareable.get(chunk, -(-stop // self.page_size))):
                 assert slot.table[column] == pages[column], "attention would share a wrong page"
 
         scores = []
@@ -211,7 +210,9 @@ class FakeEngine:
         assert len(plan.copies) <= len(plan.chunks.slots) <= scheduler.max_sequences
         result = self.device.forward(plan)
         self.drain()
-        self.device.sample(result, prepare_sampling(step, VOCAB))
+        self.device.sample(
+            result, prepare_sampling(step, mask_scratch(scheduler.max_sequences, VOCAB))
+        )
         self.in_flight = step, result
         if not overlap:
             self.drain()

@@ -15,9 +15,7 @@ VOCAB, ROWS = 20_011, 12
 
 @jax.jit
 def cutoffs(values, temperature, k, p):
-    logits = Logits.of(values)
-    shortlist = filters.make_shortlist(logits, k, p, k < 0)
-    return filters.find_cutoff(logits, shortlist.values, temperature, k, p)
+    return filters.apply(Logits.of(values), temperature, k, p, k < 0)[0]
 
 
 draw = jax.jit(lambda values, *rest: sampling.draw(Logits.of(values), *rest))

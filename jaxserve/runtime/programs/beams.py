@@ -8,10 +8,12 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array
 
+from jaxserve.models.context import Cache
 from jaxserve.ops.sampling import beams
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.programs.inputs import Packing, RankInputs, rank_packing
 from jaxserve.runtime.programs.program import Program
+from jaxserve.runtime.programs.slots import copy
 from jaxserve.runtime.programs.state import ints
 
 
@@ -32,7 +34,7 @@ def beam_programs(geometry: Geometry, stop_ids: int) -> Iterator[Program]:
             partial(inherit, geometry),
             inputs=(ints(3, size),),
             reads=("parents",),
-            updates=("page_table",),
+            updates=("kv", "history", "page_table"),
         )
 
 
@@ -53,11 +55,16 @@ def rank(
 
 
 def inherit(
-    geometry: Geometry, parents: Array, page_table: Array, inheritances: Array
-) -> tuple[Array, Array]:
+    geometry: Geometry,
+    parents: Array,
+    caches: list[Cache],
+    history: Array,
+    page_table: Array,
+    inheritances: Array,
+) -> tuple[list[Cache], Array, Array, None]:
     """Gives each beam its parent's full pages, for [3, beams] of slot, parent and length.
 
-    The page still being filled stays its own. The result is the input of the `copy` that fills it.
+    The page still being filled stays its own, and gets a copy of the parent's.
     """
     slots, known_parents, lengths = inheritances
     parents = jnp.where(known_parents < 0, jnp.take(parents, slots, mode="clip"), known_parents)
@@ -72,4 +79,5 @@ def inherit(
     must_copy = (parents != slots) & (offset > 0)
     sources = jnp.where(must_copy, inherited[beam, full], 0)
     targets = jnp.where(must_copy, own[beam, full], geometry.pages)
-    return page_table, jnp.stack([sources, targets])
+    caches, history, _ = copy(caches, history, jnp.stack([sources, targets]))
+    return caches, history, page_table, None

@@ -15,9 +15,7 @@ from jax import Array, ShapeDtypeStruct
 from jaxserve.models.context import Context
 from jaxserve.models.weights.blueprint import Blueprint
 from jaxserve.ops.sampling import pipeline
-from jaxserve.ops.sampling.control import update_if
 from jaxserve.ops.sampling.logits import Logits
-from jaxserve.ops.sampling.logprobs import beam_candidates
 from jaxserve.ops.sampling.pipeline import FLOAT_OPTIONS, Options
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.programs.program import Program
@@ -130,12 +128,10 @@ def _draw(
         raw, constrained, row_options, positions, geometry.logprobs_mode, geometry.max_logprobs
     )
 
-    def keep_candidates(candidates: Array) -> Array:
-        return candidates.at[slots].set(beam_candidates(raw, *sampled.shortlist), mode="drop")
-
     # A failed draw is negative. Its request is about to end, and any token will do until then.
     latest = latest.at[slots].set(jnp.maximum(sampled.tokens, 0), mode="drop")
-    candidates = update_if(row_options.is_beam.any(), keep_candidates, candidates)
+    beams = jnp.where(row_options.is_beam > 0, slots, len(candidates))
+    candidates = candidates.at[beams].set(sampled.candidates, mode="drop")
     return latest, candidates, jnp.hstack([sampled.tokens[:, None], sampled.logprobs])
 
 

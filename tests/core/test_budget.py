@@ -1,4 +1,4 @@
-"""A stream's tokens are not held up by the prompts that arrive after it."""
+"""Prompts that arrive beside decoding sequences neither stall a stream nor pad a step."""
 
 import pytest
 
@@ -22,8 +22,11 @@ def test_a_long_prompt_is_spread_over_short_steps_beside_a_stream(kind):
     assert step_sizes_after_arrivals(kind, [1500]) == [640, 640, 223]
 
 
-def test_without_a_stream_it_takes_one_step():
-    assert step_sizes_after_arrivals(RequestOutputKind.FINAL_ONLY, [1500]) == [1501, 1, 1]
+@pytest.mark.parametrize(
+    "length, sizes", [(1000, [1001, 1, 1]), (1500, [1024, 478, 1]), (100, [101, 1, 1])]
+)
+def test_without_a_stream_a_prompt_is_cut_only_to_save_padding(length, sizes):
+    assert step_sizes_after_arrivals(RequestOutputKind.FINAL_ONLY, [length]) == sizes
 
 
 def test_a_long_queue_gets_longer_steps():

@@ -1,0 +1,25 @@
+"""How many tokens a step takes, when some sequences are decoding and prompts are waiting."""
+
+from __future__ import annotations
+
+import bisect
+
+# While a stream is decoding, a step takes about this many prompt tokens, so that the stream does
+# not stall. That is enough to keep a GPU's matrix units busy.
+STREAMING_PREFILL = 512
+# A longer queue of prompts is worked off faster, this share of it at each step.
+BACKLOG_SHARE = 1 / 4
+# Padding of more tokens than this costs more than leaving the end of a prompt to the next step.
+MOST_PADDING = 32
+
+
+def token_budget(sizes: tuple[int, ...], decoding: int, backlog: int, has_stream: bool) -> int:
+    """One of `sizes`, to which the device pads its steps."""
+    prefill = max(STREAMING_PREFILL, backlog * BACKLOG_SHARE) if has_stream else backlog
+    wanted = min(decoding + prefill, sizes[-1])
+    index = bisect.bisect_left(sizes, wanted)
+    if has_stream or index == 0 or sizes[index] - wanted <= MOST_PADDING:
+        return sizes[index]
+    # The next step runs anyway for those that decode, and can take the rest.
+    smaller = sizes[index - 1]
+    return smaller if smaller > decoding + MOST_PADDING else sizes[index]
