@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 WARPS = 4  # in a warpgroup, which Pallas calls a thread
@@ -26,3 +27,8 @@ def store(ref: Any, value: jax.Array) -> None:
         plgpu.store(ref, value, optimized=False)
     else:
         ref[...] = value
+
+
+def spread(vector: jax.Array, shape: tuple[int, ...], axis: int, layout: Any) -> jax.Array:
+    """Repeats a vector that lies along `axis`, to fill a matrix of that shape and layout."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), layout)

@@ -8,6 +8,8 @@ from types import ModuleType
 import jax
 import numpy as np
 
+from jaxserve.ops.attention import kv
+from jaxserve.ops.attention.qkv import QKV
 from jaxserve.ops.attention.sharing import order_rows
 from jaxserve.ops.attention.tiles import BLOCK, Tiling
 
@@ -55,6 +57,17 @@ class Attention:
         row after another. With `share`, pages that decoding rows have in common are read once.
         """
         return self.tiling.plan(starts, stops, table, share)
+
+    def write(
+        self, qkv: QKV, pages: jax.Array, cache_indices: jax.Array, work: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Applies the norms and the rotation, and stores keys and values: q, and the new pages."""
+        if self.kernel == "hopper":
+            from jaxserve.ops.attention.hopper_write import rotate_and_write
+
+            return rotate_and_write(qkv, pages, cache_indices, work)
+        q, k, v = qkv.split()
+        return q, kv.write(pages, k, v, cache_indices)
 
     def __call__(
         self, q: jax.Array, pages: jax.Array, table: jax.Array, work: jax.Array

@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxserve.ops.attention import hopper_merge
 from jaxserve.ops.attention.merge import MASKED, overlay
 from jaxserve.ops.attention.tiles import BLOCK, Tile, Tiling
-from jaxserve.ops.mosaic import WARPS
+from jaxserve.ops.mosaic import WARPS, spread
 
 RESIDENT = 264  # Thread blocks that an H100 runs at once.
 STAGES = 2  # Blocks of keys, and of values, in shared memory.
@@ -40,7 +40,7 @@ class _Refs(NamedTuple):
 
     q: Any  # [kv_heads, tokens * group, head_dim]
     pages: Any  # [pages * kv_heads * 2, page_size, head_dim]
-    table: Any  # [rows, max_pages]
+    table: Any  # [slots, max_pages]
     work: Any  # [work_size]
     partial: Any  # [parts * rows * kv_heads * group, head_dim]
     log_weights: Any  # [kv_heads, capacity * height]
@@ -52,7 +52,8 @@ def attend(
 ) -> jax.Array:
     """Run the tiles of `work` on q [tokens, kv_heads, group, head_dim]."""
     tokens, kv_heads, group, head_dim = q.shape
-    height, workers = tiling.height, min(tiling.capacity - 1, WAVES * tiling.spread)
+    height = tiling.height
+    workers = min(tiling.capacity - 1, WAVES * tiling.spread)
 
     def paged_attention(*arrays: Any, **scratch: Any) -> None:
         refs = _Refs(*arrays)
@@ -115,29 +116,34 @@ def _run_tile(
 ) -> None:
     staging, q = queries
     kv_heads, _, head_dim = refs.q.shape
-    group, height, page_size = tiling.group, tiling.height, tiling.page_size
+    group = tiling.group
+    height = tiling.height
+    page_size = tiling.page_size
     scale = math.log2(math.e) / math.sqrt(head_dim)
     steps = lax.div(tile.stop - tile.start + (BLOCK - 1), BLOCK)
 
     def find_pages(step: jax.Array) -> list[jax.Array]:
         # Past the end, the last page is fetched again: it costs no memory traffic, and is masked.
-        first, last = tile.start + step * BLOCK, tile.stop - 1
+        first = tile.start + step * BLOCK
+        last = tile.stop - 1
         columns = (lax.div(lax.min(first + k, last), page_size) for k in range(0, BLOCK, page_size))
         return [(refs.table[tile.row, column] * kv_heads + head) * 2 for column in columns]
 
-    def slot_of(step: jax.Array, kind: Any) -> jax.Array:
+    def buffer_of(step: jax.Array, kind: Any) -> jax.Array:
         return lax.rem(step, STAGES) * 2 + kind
 
     def fetch(step: jax.Array, kind: Any, pages: list[jax.Array]) -> None:
-        slot = slot_of(step, kind)
+        buffer = buffer_of(step, kind)
         for i, page in enumerate(pages):
-            target = blocks.at[slot, pl.ds(i * page_size, page_size)]
-            plgpu.copy_gmem_to_smem(refs.pages.at[page + kind], target, block_ready.at[slot])
+            target = blocks.at[buffer, pl.ds(i * page_size, page_size)]
+            plgpu.copy_gmem_to_smem(refs.pages.at[page + kind], target, block_ready.at[buffer])
 
     def add_block(step: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         output, peak, total = carry
-        first_key, ahead = tile.start + step * BLOCK, step + STAGES
-        keys, values = slot_of(step, KEYS), slot_of(step, VALUES)
+        first_key = tile.start + step * BLOCK
+        ahead = step + STAGES
+        keys = buffer_of(step, KEYS)
+        values = buffer_of(step, VALUES)
         upcoming = find_pages(ahead)
 
         def query_times_keys(accumulator: Any) -> jax.Array:
@@ -176,8 +182,8 @@ def _run_tile(
     plgpu.copy_gmem_to_smem(own_queries, staging, queries_ready)
 
     @pl.loop(0, 2 * lax.min(steps, STAGES))
-    def _fill_pipeline(slot: jax.Array) -> None:
-        step, kind = _divmod(slot, 2)
+    def _fill_pipeline(buffer: jax.Array) -> None:
+        step, kind = _divmod(buffer, 2)
         fetch(step, kind, find_pages(step))
 
     plgpu.barrier_wait(queries_ready)
@@ -205,13 +211,15 @@ def _store_token(
     tile: Tile,
     head: jax.Array,
     staging: Any,
-    place: jax.Array,
+    offset: jax.Array,
 ) -> None:
-    token, kv_heads, group = tile.token + place, refs.q.shape[0], tiling.group
+    token = tile.token + offset
+    kv_heads = refs.q.shape[0]
+    group = tiling.group
 
-    def store(target: Any, slot: jax.Array) -> None:
-        rows = pl.ds((slot * kv_heads + head) * group, group)
-        plgpu.copy_smem_to_gmem(staging.at[pl.ds(place * group, group)], target.at[rows])
+    def store(target: Any, entry: jax.Array) -> None:
+        rows = pl.ds((entry * kv_heads + head) * group, group)
+        plgpu.copy_smem_to_gmem(staging.at[pl.ds(offset * group, group)], target.at[rows])
 
     pl.when(token < tiling.rows)(lambda: store(refs.partial, tile.part * tiling.rows + token))
     if refs.direct is not None:
@@ -227,7 +235,7 @@ def _clear_tail(values: Any, keep: jax.Array) -> None:
 
 
 def _across(column: jax.Array, like: jax.Array) -> jax.Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(column, like.shape, [0]), MATRIX)
+    return spread(column, like.shape, 0, MATRIX)
 
 
 def _divmod(x: jax.Array, y: int) -> tuple[jax.Array, jax.Array]:

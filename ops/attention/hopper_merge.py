@@ -14,36 +14,39 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve.ops.attention.merge import MASKED
 from jaxserve.ops.attention.tiles import Tiling
-from jaxserve.ops.mosaic import WARPS, load, row_for_each_warp
+from jaxserve.ops.mosaic import WARPS, load, row_for_each_warp, spread
 
 TOGETHER = 4  # Parts whose loads are in flight at once. More is slower for large batches.
 
 
 def merge(tiling: Tiling, partial: jax.Array, log_weights: jax.Array, work: jax.Array) -> jax.Array:
     """As `merge.merge`, for a flat partial [parts * rows * kv_heads * group + WARPS, head_dim]."""
-    kv_heads, group, head_dim = len(log_weights), tiling.group, partial.shape[1]
+    kv_heads = len(log_weights)
+    group = tiling.group
+    head_dim = partial.shape[1]
     height = pl.cdiv(group, WARPS) * WARPS
     matrix = row_for_each_warp(head_dim)
     column = matrix.reduce(1)
 
     def across(x: jax.Array) -> jax.Array:
-        return plgpu.layout_cast(lax.broadcast_in_dim(x, (height, head_dim), [0]), matrix)
+        return spread(x, (height, head_dim), 0, matrix)
 
     def merge_attention(
         partial: Any, log_weights: Any, work: Any, merged: Any, staging: Any
     ) -> None:
-        token, head = lax.axis_index("token"), lax.axis_index("head")
+        token = lax.axis_index("token")
+        head = lax.axis_index("head")
 
-        def heads_of(slot: jax.Array, count: int) -> Any:
-            return pl.ds((slot * kv_heads + head) * group, count)
+        def heads_of(entry: jax.Array, count: int) -> Any:
+            return pl.ds((entry * kv_heads + head) * group, count)
 
         def load_part(part: jax.Array) -> tuple[jax.Array, jax.Array]:
-            slot = part * tiling.rows + token
-            source = work[tiling.sources_offset + slot]
+            entry = part * tiling.rows + token
+            source = work[tiling.sources_offset + entry]
             used = source >= 0
             log_weight = load(log_weights.at[head, pl.ds(lax.max(source, 0), height)], column)
             # An unused part reads part 0 again: that is in the cache, and holds no stale NaN.
-            result = load(partial.at[heads_of(lax.select(used, slot, token), height)], matrix)
+            result = load(partial.at[heads_of(lax.select(used, entry, token), height)], matrix)
             return result, jnp.where(used, log_weight, -jnp.inf)
 
         def add_parts(step: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -51,10 +54,12 @@ def merge(tiling: Tiling, partial: jax.Array, log_weights: jax.Array, work: jax.
             parts = [load_part(step * TOGETHER + i) for i in range(TOGETHER)]
             new_peak = functools.reduce(lax.max, (log_weight for _, log_weight in parts), peak)
             decay = jnp.exp2(peak - new_peak)
-            output, total = output * across(decay), total * decay
+            output *= across(decay)
+            total *= decay
             for result, log_weight in parts:
                 weight = jnp.exp2(log_weight - new_peak)
-                output, total = output + result.astype(jnp.float32) * across(weight), total + weight
+                output += result.astype(jnp.float32) * across(weight)
+                total += weight
             return output, new_peak, total
 
         empty = (

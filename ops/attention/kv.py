@@ -8,19 +8,19 @@ def pages_shape(pages: int, kv_heads: int, page_size: int, head_dim: int) -> tup
     return pages, kv_heads, 2, page_size, head_dim
 
 
-def write(pages: jax.Array, keys: jax.Array, values: jax.Array, slots: jax.Array) -> jax.Array:
-    """Store keys and values [tokens, kv_heads, head_dim] at distinct slots [tokens].
+def write(
+    pages: jax.Array, keys: jax.Array, values: jax.Array, cache_indices: jax.Array
+) -> jax.Array:
+    """Store keys and values [tokens, kv_heads, head_dim] at distinct cache indices [tokens].
 
-    A slot is page * page_size + offset. Slots past the last page are dropped.
+    A cache index is page * page_size + offset. Those past the last page are dropped.
     """
     _, kv_heads, _, page_size, head_dim = pages.shape
     # Every leading axis is indexed, in order: else XLA would transpose the whole cache.
-    slot, head, kind = (
-        axis.reshape(-1)
-        for axis in jnp.meshgrid(slots, jnp.arange(kv_heads), jnp.arange(2), indexing="ij")
-    )
+    axes = jnp.meshgrid(cache_indices, jnp.arange(kv_heads), jnp.arange(2), indexing="ij")
+    index, head, kind = (axis.reshape(-1) for axis in axes)
     rows = jnp.stack([keys, values], axis=2).astype(pages.dtype).reshape(-1, head_dim)
-    return pages.at[slot // page_size, head, kind, slot % page_size].set(
+    return pages.at[index // page_size, head, kind, index % page_size].set(
         rows, mode="drop", unique_indices=True, wrap_negative_indices=False
     )
 

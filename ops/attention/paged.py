@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import jax
 
-from jaxserve.ops.attention import Attention, kv
+from jaxserve.ops.attention import Attention
 from jaxserve.ops.attention.qkv import QKV
 
 
@@ -14,7 +14,7 @@ class PagedAttention:
     """One step's inputs to attention, which all layers share."""
 
     kernel: Attention = field(metadata=dict(static=True))
-    slots: jax.Array  # [tokens]: where each token's key and value go
+    cache_indices: jax.Array  # [tokens]: where each token's key and value go
     table: jax.Array  # [rows, max_pages]
     work: jax.Array  # [kernel.work_size], from `kernel.plan`
 
@@ -22,6 +22,5 @@ class PagedAttention:
         self, qkv: QKV, cache: tuple[jax.Array, ...]
     ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
         (pages,) = cache
-        q, k, v = qkv.split()
-        pages = kv.write(pages, k, v, self.slots)
+        q, pages = self.kernel.write(qkv, pages, self.cache_indices, self.work)
         return self.kernel(q, pages, self.table, self.work), (pages,)

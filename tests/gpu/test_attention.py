@@ -1,4 +1,4 @@
-"""Each GPU kernel against dense attention, with NaN in every slot that no row uses."""
+"""Each GPU kernel against dense attention, with NaN wherever the pages are unused."""
 
 import jax
 import jax.numpy as jnp

@@ -8,15 +8,15 @@ def random_pages(count=4):
     return np.random.default_rng(0).standard_normal(kv.pages_shape(count, 3, 16, 8), np.float32)
 
 
-def test_write_fills_its_slots_and_drops_the_padding():
+def test_write_fills_its_cache_indices_and_drops_the_padding():
     pages = random_pages()
-    slots = np.array([63, 0, 17, 64, 64, 2**30, 2**31 - 1], np.int32)
-    keys, values = np.random.default_rng(1).standard_normal((2, len(slots), 3, 8), np.float32)
+    indices = np.array([63, 0, 17, 64, 64, 2**30, 2**31 - 1], np.int32)
+    keys, values = np.random.default_rng(1).standard_normal((2, len(indices), 3, 8), np.float32)
     expected = pages.copy()
-    for token, slot in enumerate(slots[:3]):
-        expected[slot // 16, :, 0, slot % 16] = keys[token]
-        expected[slot // 16, :, 1, slot % 16] = values[token]
-    np.testing.assert_array_equal(jax.jit(kv.write)(pages, keys, values, slots), expected)
+    for token, index in enumerate(indices[:3]):
+        expected[index // 16, :, 0, index % 16] = keys[token]
+        expected[index // 16, :, 1, index % 16] = values[token]
+    np.testing.assert_array_equal(jax.jit(kv.write)(pages, keys, values, indices), expected)
 
 
 def test_copy_reads_before_it_writes_and_drops_the_padding():
