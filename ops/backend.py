@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxserve.ops.collectives import shard_start, sum_shards
 from jaxserve.ops.linear import xla
+from jaxserve.ops.linear.blocks import Blocks, Shape, choose_blocks
 from jaxserve.ops.norm import Norm, rms_norm
 
 # Fastest first. Each is a module of `ops.attention`.
@@ -56,24 +57,46 @@ class Backend:
         if can_fuse and rows == 1 and outputs % 4 == 0 and addend_fits:
             return _matvec(x, weight, bias, norm, gated, residual, all_reduce)
 
-        if norm is not None:
-            x = rms_norm(x, norm)
-        if can_fuse and gated and bias is None and outputs % 64 == 0 and outputs >= 256:
-            from jaxserve.ops.linear.gated import gated_product
+        blocks = None
+        # The kernel applies the gate to its own sums, with nothing added to them.
+        if can_fuse and not (gated and (bias is not None or all_reduce)):
+            shape = Shape(rows, inputs, outputs, halves=2 if gated else 1)
+            # The kernel scales x before it divides by the norm, which could overflow a float16.
+            may_fuse_norm = norm is not None and x.dtype == jnp.bfloat16
+            blocks = choose_blocks(shape, self.multiprocessors, may_fuse_norm)
+        if blocks is not None and not all_reduce:
+            return _product(x, weight, blocks, norm, gated, bias, residual)
 
-            y = gated_product(x, weight, self.multiprocessors)
+        if blocks is not None:
+            y = _product(x, weight, blocks, norm)
         else:
-            y = xla.product(x, weight, dtype)
-            if all_reduce:
-                y = sum_shards(y)
-            if bias is not None:
-                y += bias.reshape(-1)
-            if gated:
-                y = xla.gate(y)
+            y = xla.product(x if norm is None else rms_norm(x, norm), weight, dtype)
+        if all_reduce:
+            y = sum_shards(y)
+        if bias is not None:
+            y += bias.reshape(-1)
+        if gated:
+            y = xla.gate(y)
         return y if residual is None else residual + y
 
 
 XLA = Backend()
+
+
+def _product(
+    x: jax.Array,
+    weight: jax.Array,
+    blocks: Blocks,
+    norm: Norm | None,
+    gated: bool = False,
+    bias: jax.Array | None = None,
+    residual: jax.Array | None = None,
+) -> jax.Array:
+    from jaxserve.ops.linear.product import product
+
+    weight = weight.reshape(2 if gated else 1, -1, x.shape[1])
+    bias = None if bias is None else bias.ravel()
+    return product(x, weight, blocks, norm=norm, bias=bias, residual=residual)
 
 
 def _matvec(

@@ -16,7 +16,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxserve.ops.mosaic import WARPS, load, row_for_each_warp, store
+from jaxserve.ops.mosaic import WARPS, load, row_for_each_warp, spread, store
+from jaxserve.ops.norm import Norm
 
 TOGETHER = 4  # loads of the weight that a warp has in flight
 
@@ -24,24 +25,29 @@ TOGETHER = 4  # loads of the weight that a warp has in flight
 def matvec(
     x: jax.Array,  # [1, width]; the width is a multiple of 64
     weight: jax.Array,  # [..., width], with outputs in fours; if `gated`, [2, outputs, width]
-    norm: tuple[jax.Array, float] | None = None,  # the scale and epsilon of an RMS norm of x
+    norm: Norm | None = None,  # of x
     gated: bool = False,  # gives silu(gate) * up
     addend: jax.Array | None = None,  # one for each output
-    **kernel_options: Any,
 ) -> jax.Array:  # [1, outputs]
-    width, halves = x.shape[1], 2 if gated else 1
-    outputs, chunk = weight.size // (halves * width), math.gcd(width, 256)
+    width = x.shape[1]
+    halves = 2 if gated else 1
+    outputs = weight.size // (halves * width)
+    chunk = math.gcd(width, 256)
     matrix = row_for_each_warp(chunk)
-    row, column = matrix.reduce(0), matrix.reduce(1)
+    row = matrix.reduce(0)
+    column = matrix.reduce(1)
     inputs = {"x": x.ravel(), "weight": weight.reshape(halves, outputs, width)}
-    inputs |= {"scale": norm[0]} if norm else {}
-    inputs |= {} if addend is None else {"addend": addend.ravel()}
+    if norm is not None:
+        inputs["scale"] = norm.scale
+    if addend is not None:
+        inputs["addend"] = addend.ravel()
 
     def for_each_warp(part: jax.Array) -> jax.Array:
-        return plgpu.layout_cast(lax.broadcast_in_dim(part, (WARPS, chunk), [1]), matrix)
+        return spread(part, (WARPS, chunk), 1, matrix)
 
     def matvec(*arrays: Any) -> None:
-        refs, out = dict(zip(inputs, arrays[:-1], strict=True)), arrays[-1]
+        *sources, out = arrays
+        refs = dict(zip(inputs, sources, strict=True))
         own = pl.ds(lax.axis_index("block") * WARPS, WARPS)
 
         def read(name: str, index: Any, layout: Any) -> jax.Array:
@@ -54,7 +60,8 @@ def matvec(
                 plain = read("x", span, row)
                 scaled = for_each_warp(plain * read("scale", span, row) if norm else plain)
                 terms = [part * scaled for part in parts]
-                terms += [for_each_warp(plain * plain)] if norm else []
+                if norm:
+                    terms.append(for_each_warp(plain * plain))
                 sums = [total + term for total, term in zip(sums, terms, strict=True)]
             return sums
 
@@ -68,9 +75,11 @@ def matvec(
         totals = [total.sum(axis=1) for total in sums]
         if norm:
             # The norm divides all of x by one number, so that can wait until the end.
-            factor = lax.rsqrt(totals.pop() * (1 / width) + norm[1])
+            factor = lax.rsqrt(totals.pop() * (1 / width) + norm.eps)
             totals = [total * factor for total in totals]
-        y = totals[0] / (1 + jnp.exp(-totals[0])) * totals[1] if gated else totals[0]
+        y = totals[0]
+        if gated:
+            y = y / (1 + jnp.exp(-y)) * totals[1]
         if addend is not None:
             y += read("addend", own, column)
         store(out.at[own], y.astype(out.dtype))
@@ -83,5 +92,4 @@ def matvec(
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0
         ),
-        **kernel_options,
     )(*inputs.values())[None]

@@ -2,16 +2,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve.ops.linear.matvec import matvec
+from jaxserve.ops.norm import Norm
+from tests.ops.kernels import interpreted, lowers_for_cuda, needs_interpreter, on_hopper
 
 EPS = 4.0  # large enough to matter
 # As a layer uses it: (normed, gated, with an addend).
 USES = [(True, False, True), (True, False, False), (True, True, False), (False, False, True)]
 
 
-def case(use, width, outputs, dtype, **options):
+def case(use, width, outputs, dtype):
     """A jitted call, its arguments, and the answer in float64."""
     (normed, gated, adds), rng = use, np.random.default_rng(width)
     x, scale, addend = (rng.standard_normal((1, n)).astype(dtype) for n in (width, width, outputs))
@@ -23,8 +24,8 @@ def case(use, width, outputs, dtype, **options):
     want = (y[0] / (1 + np.exp(-y[0])) * y[1] if gated else y[0]) + adds * addend.astype(float)
 
     def call(x, weight, scale, addend):
-        norm = (scale, EPS) if normed else None
-        return matvec(x, weight, norm, gated, addend if adds else None, **options)
+        norm = Norm(scale, EPS) if normed else None
+        return matvec(x, weight, norm, gated, addend if adds else None)
 
     return jax.jit(call), (x, weight, scale[0], addend), want
 
@@ -36,23 +37,21 @@ def assert_is_right(call, arguments, want):
 @pytest.mark.parametrize("use", USES)
 def test_lowers_for_cuda(use):
     call, arguments, _ = case(use, 3584, 64, jnp.bfloat16)
-    assert "mosaic_gpu" in call.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    assert lowers_for_cuda(call, *arguments)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the interpreter needs jax 0.12")
+@needs_interpreter
 @pytest.mark.parametrize("use", USES)
 def test_is_right_in_the_interpreter(use):
-    interpret = plgpu.InterpretGPUParams(detect_races=True)
-    assert_is_right(*case(use, 576, 8, jnp.bfloat16, interpret=interpret))
+    with interpreted():
+        assert_is_right(*case(use, 576, 8, jnp.bfloat16))
 
 
-@pytest.mark.gpu
+@on_hopper
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize(
     "width, outputs, dtype",
     [(18944, 3584, jnp.bfloat16), (576, 960, jnp.bfloat16), (128, 64, jnp.float16)],
 )
 def test_is_right_on_the_card(use, width, outputs, dtype):
-    if jax.devices()[0].compute_capability != "9.0":
-        pytest.skip("needs a Hopper GPU")
     assert_is_right(*case(use, width, outputs, dtype))

@@ -1,0 +1,174 @@
+"""How `product` cuts a matrix product into blocks, and which products are better left to XLA.
+
+The thresholds were measured on an H100, with `benchmarks/layer.py`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+SLAB = 64  # Rows that the tensor cores multiply at a time.
+WIDEST = 144  # Columns whose sums the registers can hold for four slabs.
+SHARED_BYTES = 222 * 1024  # For the stages and the result. Barriers and vectors take the rest.
+IN_FLIGHT = 64 * 1024  # Bytes of the weight on their way to each thread block, to keep memory busy.
+SMALL_WEIGHT = 2**22  # Elements. Such a weight is still in the L2 cache when it is read again.
+FEW_OUTPUTS = 2048  # With no more, cuBLAS leaves much of the card idle.
+MANY_ROWS = 512  # With more, cuBLAS is as fast at every product that has no gate.
+# Counts of rows at which cuBLAS picks slow kernels for large weights. A long product has more than
+# twice as many inputs as outputs.
+SLOW_LONG_PRODUCTS = (192, 256)
+SLOW_SHORT_PRODUCTS = (192,)
+SPLITS = 4
+
+
+class Shape(NamedTuple):
+    rows: int
+    inputs: int
+    outputs: int
+    halves: int = 1  # 2 for a gated product: a gate and an up for each output
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The static sizes of one product's kernel."""
+
+    workers: int  # warpgroups that multiply
+    height: int  # rows of each worker: one slab or two
+    columns: int  # of the result, in a block
+    depth: int  # inputs in a stage
+    stages: int
+    pitch: int  # rows of x from one stage to the next; with fewer than a block's, they overlap
+    teams: int  # clusters of thread blocks, which share out the blocks
+    sharers: int = 1  # thread blocks in a team, which each fetch a part of x for all
+    splits: int = 1  # ranges of the inputs that are summed apart
+    fuses_norm: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.workers * self.height
+
+
+def choose_blocks(shape: Shape, multiprocessors: int, may_fuse_norm: bool) -> Blocks | None:
+    """The blocks for a product, or None if XLA is as fast or the kernel cannot take the shape."""
+    rows, inputs, outputs, halves = shape
+    if inputs % 64 or outputs % 8 or outputs < 64:
+        return None
+    if rows <= SLAB:
+        return _for_few_rows(shape, multiprocessors, may_fuse_norm)
+    if halves == 2:
+        return _for_gate(shape, multiprocessors)
+    if rows > MANY_ROWS:
+        return None
+    if inputs > 2 * outputs:
+        beats_cublas = outputs <= FEW_OUTPUTS or rows in SLOW_LONG_PRODUCTS
+        return _split_inputs(shape, multiprocessors) if beats_cublas else None
+    beats_cublas = inputs * outputs <= SMALL_WEIGHT or rows in SLOW_SHORT_PRODUCTS
+    return _slab_by_slab(shape, multiprocessors) if beats_cublas else None
+
+
+def _for_few_rows(shape: Shape, multiprocessors: int, may_fuse_norm: bool) -> Blocks:
+    """Each thread block streams its own part of the weight, and all read the same x."""
+    columns = _columns_to_fill(shape, multiprocessors)
+    multiplied = shape.halves * columns
+    # Every thread block norms all of x, which hides behind the stream only if that is wide enough.
+    fuses_norm = may_fuse_norm and shape.rows <= 2 * multiplied and shape.inputs >= 128
+    # A step has a fixed cost, so narrow blocks take deep ones.
+    is_narrow = multiplied < (64 if fuses_norm else 32)
+    depth = 256 if is_narrow else 128
+    return _fit(shape, multiprocessors, SLAB, columns, depth, fuses_norm=fuses_norm)
+
+
+def _for_gate(shape: Shape, multiprocessors: int) -> Blocks:
+    if shape.rows <= 3 * SLAB:
+        columns = _columns_to_fill(shape, multiprocessors)
+        return _fit(shape, multiprocessors, _round_up(shape.rows, SLAB), columns)
+    rows = 3 * SLAB if 256 < shape.rows <= 384 else 4 * SLAB
+    # With one block of rows, x is small and sharing it only makes the thread blocks wait.
+    sharers = 2 if shape.rows > 256 else 1
+
+    def cost(columns: int) -> float:
+        count = _cdiv(shape.rows, rows) * _cdiv(shape.outputs, sharers * columns)
+        return _cdiv(count, multiprocessors // sharers) * columns * (1 if columns == 64 else 1.03)
+
+    # The width that leaves the fewest multiprocessors idle in the last turn.
+    columns = min((64, 72), key=cost)
+    return _fit(shape, multiprocessors, rows, columns, depth=64, sharers=sharers)
+
+
+def _split_inputs(shape: Shape, multiprocessors: int) -> Blocks | None:
+    """Splitting lets blocks be larger, so that each multiprocessor fetches less."""
+    sizes = []
+    for rows in (4 * SLAB, 3 * SLAB, 2 * SLAB, SLAB):
+        down = _cdiv(shape.rows, rows)
+        across = max(1, multiprocessors // (SPLITS * down))
+        columns = _round_up(_cdiv(shape.outputs, across), 8)
+        # A short last block would run ahead, and the weight would be read from memory twice.
+        is_even = shape.rows % rows == 0 if down > 1 else shape.rows > rows - SLAB
+        fits_registers = columns <= (192 if rows <= 2 * SLAB else WIDEST)
+        if is_even and fits_registers:
+            sizes.append((rows, columns))
+    if not sizes:
+        return None
+    rows, columns = min(sizes, key=sum)
+    return _fit(shape, multiprocessors, rows, columns, splits=SPLITS)
+
+
+def _slab_by_slab(shape: Shape, multiprocessors: int) -> Blocks:
+    """The thread blocks of each slab read the whole weight, mostly from the L2 cache."""
+    columns = _columns_to_fill(shape, multiprocessors // _cdiv(shape.rows, SLAB))
+    return _fit(shape, multiprocessors, SLAB, columns)
+
+
+def _columns_to_fill(shape: Shape, thread_blocks: int) -> int:
+    """The width at which so many thread blocks cover the outputs evenly, in the fewest turns."""
+    turns = _cdiv(shape.halves * shape.outputs, WIDEST * thread_blocks)
+    return max(16, _round_up(_cdiv(shape.outputs, turns * thread_blocks), 8))
+
+
+def _fit(
+    shape: Shape,
+    multiprocessors: int,
+    rows: int,
+    columns: int,
+    depth: int = 128,  # at most
+    *,
+    sharers: int = 1,
+    splits: int = 1,
+    fuses_norm: bool = False,
+) -> Blocks:
+    """Blocks of rows by columns, with the stages that shared memory has room for."""
+    height = 2 * SLAB if rows == 4 * SLAB else SLAB
+    workers = rows // height
+    multiplied = shape.halves * columns
+
+    def stages_in_room(depth: int, pitch: int = rows) -> int:
+        room = SHARED_BYTES // 2 - workers * SLAB * columns - (rows - pitch) * depth
+        return room // ((pitch + multiplied) * depth)
+
+    # A single worker holds two stages at a time, so it needs one more.
+    fewest_stages = 4 if workers == 1 else 3
+    while depth > 64 and (depth > shape.inputs or stages_in_room(depth) < fewest_stages):
+        depth //= 2
+    wanted = 8
+    pitch = rows
+    if shape.rows <= SLAB:
+        wanted = min(wanted, max(fewest_stages, IN_FLIGHT // (2 * multiplied * depth)))
+        # Overlapping the stages' slabs is a little slower, but makes room for a long stream.
+        if stages_in_room(depth) < wanted < shape.inputs // depth:
+            pitch = _round_up(shape.rows, 8)
+    stages = min(stages_in_room(depth, pitch), wanted)
+    count = splits * _cdiv(shape.rows, rows) * _cdiv(shape.outputs, sharers * columns)
+    teams = min(count, multiprocessors // sharers)
+    fuses_norm = fuses_norm and depth >= 128
+    return Blocks(
+        workers, height, columns, depth, stages, pitch, teams, sharers, splits, fuses_norm
+    )
+
+
+def _cdiv(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def _round_up(x: int, multiple: int) -> int:
+    return _cdiv(x, multiple) * multiple

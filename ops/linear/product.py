@@ -1,0 +1,354 @@
+"""`residual + gate(norm(x) @ weight.T + bias)` as one kernel for Hopper GPUs.
+
+The result is cut into blocks (`blocks.py`). In a thread block, one warpgroup fetches x and the
+weight into a ring of stages in shared memory, and the others, the workers, multiply them.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxserve.ops.linear.blocks import SLAB, Blocks
+from jaxserve.ops.mosaic import load, spread, store
+from jaxserve.ops.norm import Norm, rms_norm
+
+BAND = 8  # Blocks of rows that are worked on together, so that their x stays in the L2 cache.
+MATRIX = plgpu.Layout.WGMMA
+ROW = MATRIX.reduce(0)
+COLUMN = MATRIX.reduce(1)
+# For the norm: eight rows of 128 over all the lanes, so that few rows are little work.
+STRIP = plgpu.Layout.TILED(
+    plgpu.Tiling(((8, 128), (2, 64), (8,))), warp_dims=(-5,), lane_dims=(-4, -3, -2), vector_dim=-1
+)
+
+
+class _Arrays(NamedTuple):
+    """The kernel's arrays in device memory."""
+
+    x: Any  # [rows, inputs]
+    weight: Any  # [halves, outputs, inputs]
+    out: Any  # [splits, rows, outputs]
+    scale: Any = None  # [inputs]
+    bias: Any = None  # [outputs]
+    residual: Any = None  # [rows, outputs]
+
+
+class _Shared(NamedTuple):
+    """The kernel's buffers and barriers in shared memory."""
+
+    xs: Any  # [stages * pitch and more, depth]
+    weights: Any  # [stages, halves * columns, depth]
+    staging: Any  # [workers, SLAB, columns]: the residual on its way in, and the result out
+    filled: Any  # a barrier for each stage
+    emptied: Any  # a barrier for each stage
+    scales: Any = None  # [stages, depth]
+    factors: Any = None  # [workers, SLAB]: what the norm multiplies each row by
+    biases: Any = None  # [workers, columns and more]
+    addend_ready: Any = None  # a barrier for each worker
+
+
+def product(
+    x: jax.Array,  # [rows, inputs]
+    weight: jax.Array,  # [halves, outputs, inputs]; two halves give silu(gate) * up
+    blocks: Blocks,
+    *,
+    norm: Norm | None = None,
+    bias: jax.Array | None = None,  # [outputs], added after the gate
+    residual: jax.Array | None = None,  # [rows, outputs]
+) -> jax.Array:  # [rows, outputs]
+    """What these blocks cannot fuse, XLA does before or after the kernel."""
+    if norm is not None and not blocks.fuses_norm:
+        x = rms_norm(x, norm)
+        norm = None
+    if blocks.splits == 1 and blocks.height == SLAB:
+        return _run(x, weight, blocks, norm, bias, residual)[0]
+
+    terms = list(_run(x, weight, blocks, norm, None, None))
+    terms += [addend for addend in (bias, residual) if addend is not None]
+    if len(terms) == 1:
+        return terms[0]
+    total = functools.reduce(jnp.add, (term.astype(jnp.float32) for term in terms))
+    # Without the barrier XLA sums again inside the next norm, which then takes twice as long.
+    return lax.optimization_barrier(total.astype(x.dtype))
+
+
+def _run(
+    x: jax.Array,
+    weight: jax.Array,
+    blocks: Blocks,
+    norm: Norm | None,
+    bias: jax.Array | None,
+    residual: jax.Array | None,
+) -> jax.Array:  # [splits, rows, outputs]
+    rows = len(x)
+    outputs = weight.shape[1]
+    given = {
+        # The tensor cores read rows in eights.
+        "x": jnp.pad(x, ((0, -rows % 8), (0, 0))),
+        "weight": weight,
+        "scale": None if norm is None else norm.scale,
+        "bias": bias,
+        "residual": residual,
+    }
+    operands = {name: array for name, array in given.items() if array is not None}
+
+    def linear(*refs: Any, **scratch: Any) -> None:
+        arrays = _Arrays(**dict(zip([*operands, "out"], refs, strict=True)))
+        _ThreadBlock(blocks, arrays, _Shared(**scratch), norm.eps if norm else 0).run()
+
+    cluster: dict[str, Any] = {}
+    if blocks.sharers > 1:
+        cluster = {"cluster": (blocks.sharers,), "cluster_names": ("member",)}
+    return plgpu.kernel(
+        linear,
+        out_type=jax.ShapeDtypeStruct((blocks.splits, rows, outputs), x.dtype),
+        scratch_types=_scratch_types(blocks, rows, operands),
+        grid=(blocks.teams,),
+        grid_names=("team",),
+        num_threads=blocks.workers + 1,
+        thread_name="role",
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            reduction_scratch_bytes=0,
+            unsafe_no_auto_barriers=True,
+        ),
+        **cluster,
+    )(*operands.values())
+
+
+def _scratch_types(blocks: Blocks, rows: int, operands: dict[str, jax.Array]) -> dict[str, Any]:
+    dtype = operands["x"].dtype
+    halves = len(operands["weight"])
+    stages = blocks.stages
+    columns = blocks.columns
+    workers = blocks.workers
+    swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+    if_aligned = swizzled if _is_swizzled(rows, columns) else ()
+    cluster_barrier = functools.partial(plgpu.ClusterBarrier, collective_axes=("member",))
+    stage_barrier = cluster_barrier if blocks.sharers > 1 else plgpu.Barrier
+    # A slab may reach into the next stages' rows of x. Those rows of the result are never stored.
+    x_rows = (stages - 1) * blocks.pitch + blocks.rows
+    copies = 1 + halves + ("scale" in operands)
+    addends = ("bias" in operands) + ("residual" in operands)
+
+    types: dict[str, Any] = {
+        "xs": plgpu.SMEM((x_rows, blocks.depth), dtype, transforms=swizzled),
+        "weights": plgpu.SMEM((stages, halves * columns, blocks.depth), dtype, transforms=swizzled),
+        "staging": plgpu.SMEM((workers, SLAB, columns), dtype, transforms=if_aligned),
+        "filled": plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
+        "emptied": stage_barrier(num_arrivals=blocks.workers, num_barriers=stages),
+    }
+    if "scale" in operands:
+        types["scales"] = plgpu.SMEM((stages, blocks.depth), dtype)
+        types["factors"] = plgpu.SMEM((workers, SLAB), jnp.float32)
+    if "bias" in operands:
+        # A copy must be a multiple of 128 bytes.
+        types["biases"] = plgpu.SMEM((workers, pl.cdiv(columns, 64) * 64), dtype)
+    if addends:
+        types["addend_ready"] = plgpu.Barrier(num_arrivals=addends, num_barriers=workers)
+    return types
+
+
+def _is_swizzled(rows: int, columns: int) -> bool:
+    """Whether the staging buffer can be swizzled, for a result of so many rows."""
+    return rows % 8 == 0 and columns % 64 == 0
+
+
+@dataclass
+class _ThreadBlock:
+    """The code of one thread block. Its team, a cluster, takes a block of the result each turn."""
+
+    blocks: Blocks
+    arrays: _Arrays
+    shared: _Shared
+    eps: float
+
+    def __post_init__(self) -> None:
+        blocks = self.blocks
+        _, rows, outputs = self.arrays.out.shape
+        self.halves, _, self.inputs = self.arrays.weight.shape
+        self.steps = pl.cdiv(self.inputs, blocks.depth * blocks.splits)
+        self.down = pl.cdiv(rows, blocks.rows)
+        self.across = pl.cdiv(outputs, blocks.columns * blocks.sharers)
+        self.team = lax.axis_index("team")
+        self.role = lax.axis_index("role")
+        self.member = lax.axis_index("member") if blocks.sharers > 1 else 0
+
+    def run(self) -> None:
+        blocks = self.blocks
+        count = blocks.splits * self.down * self.across
+        turns = lax.div(count - self.team + (blocks.teams - 1), blocks.teams)
+        is_tall = blocks.height > SLAB
+
+        @pl.when(self.role == blocks.workers)
+        def _fetcher() -> None:
+            if is_tall:
+                plgpu.set_max_registers(40, action="decrease")
+            pl.loop(0, turns)(self.fetch)
+            if blocks.sharers > 1:
+                # A thread block must outlive its partner's last signals to it.
+                used = lax.min(turns * self.steps, blocks.stages)
+                pl.loop(0, used)(lambda stage: plgpu.barrier_wait(self.shared.emptied.at[stage]))
+
+        @pl.when(self.role < blocks.workers)
+        def _worker() -> None:
+            if is_tall:
+                plgpu.set_max_registers(232, action="increase")
+            pl.loop(0, turns)(self.work)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def corner(self, turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The split, first row and first column of this turn's block."""
+        blocks = self.blocks
+        band = max(size for size in range(1, BAND + 1) if self.down % size == 0)
+        block = turn * blocks.teams + self.team
+        split = lax.rem(block, blocks.splits)
+        block = lax.div(block, blocks.splits)
+        row = lax.div(block, band * self.across) * band + lax.rem(block, band)
+        column = lax.rem(lax.div(block, band), self.across) * blocks.sharers + self.member
+        return split, row * blocks.rows, column * blocks.columns
+
+    def fetch(self, turn: jax.Array) -> None:
+        """The copy engine gives zeros for whatever lies past an edge."""
+        blocks = self.blocks
+        arrays = self.arrays
+        shared = self.shared
+        split, row, column = self.corner(turn)
+        shares_x: dict[str, Any] = {"collective_axes": "member"} if blocks.sharers > 1 else {}
+        height = min(blocks.rows, arrays.x.shape[0])
+
+        @pl.loop(0, self.steps)
+        def _step(step: jax.Array) -> None:
+            count = turn * self.steps + step
+            stage = lax.rem(count, blocks.stages)
+            span = pl.ds((split * self.steps + step) * blocks.depth, blocks.depth)
+            filled = shared.filled.at[stage]
+            pl.when(count >= blocks.stages)(lambda: plgpu.barrier_wait(shared.emptied.at[stage]))
+            for half in range(self.halves):
+                source = arrays.weight.at[half, pl.ds(column, blocks.columns), span]
+                target = shared.weights.at[stage, pl.ds(half * blocks.columns, blocks.columns)]
+                plgpu.copy_gmem_to_smem(source, target, filled)
+            source = arrays.x.at[pl.ds(row, height), span]
+            target = shared.xs.at[pl.ds(stage * blocks.pitch, height)]
+            plgpu.copy_gmem_to_smem(source, target, filled, **shares_x)
+            if arrays.scale is not None:
+                plgpu.copy_gmem_to_smem(arrays.scale.at[span], shared.scales.at[stage], filled)
+
+    def work(self, turn: jax.Array) -> None:
+        blocks = self.blocks
+        split, row, column = self.corner(turn)
+        row += self.role * blocks.height
+        columns = pl.ds(column, blocks.columns)
+        self.fetch_addends(row, columns)
+        accumulator = plgpu.ACC((blocks.height, self.halves * blocks.columns), jnp.float32)
+        sums = pl.run_scoped(functools.partial(self.multiply, turn * self.steps), accumulator)
+        for start in range(0, blocks.height, SLAB):
+            target = self.arrays.out.at[split, pl.ds(row + start, SLAB), columns]
+            self.finish(sums[start : start + SLAB], target)
+
+    def multiply(self, first: jax.Array, accumulator: Any) -> jax.Array:
+        """Runs the steps from `first` on, and gives the sums [height, halves * columns]."""
+        blocks = self.blocks
+        shared = self.shared
+
+        def release(count: jax.Array) -> None:
+            plgpu.barrier_arrive(shared.emptied.at[lax.rem(count, blocks.stages)])
+
+        def step(count: jax.Array, squares: jax.Array | None) -> jax.Array | None:
+            stage = lax.rem(count, blocks.stages)
+            x = shared.xs.at[pl.ds(stage * blocks.pitch + self.role * blocks.height, blocks.height)]
+            plgpu.barrier_wait(shared.filled.at[stage])
+            if squares is not None:
+                squares = _scale_in_place(x.at[: len(squares)], shared.scales.at[stage], squares)
+            plgpu.wgmma(accumulator, x, shared.weights.at[stage].transpose((1, 0)))
+            if blocks.workers > 1:
+                # The other workers keep the tensor cores busy, so the stage can go back at once.
+                plgpu.wgmma_wait(0)
+                release(count)
+            else:
+                # This product runs on, and the one before it is done with its stage.
+                plgpu.wgmma_wait(1)
+                pl.when(count > first)(lambda: release(count - 1))
+            return squares
+
+        squares = None
+        if shared.scales is not None:
+            height = min(SLAB, self.arrays.x.shape[0])
+            squares = plgpu.layout_cast(jnp.zeros((height, 128), jnp.float32), STRIP)
+        squares = lax.fori_loop(first, first + self.steps, step, squares)
+        factors = None if squares is None else self.norm_factors(squares)
+        sums = accumulator[...]
+        if blocks.workers == 1:
+            release(first + self.steps - 1)
+        return sums if factors is None else sums * spread(factors, sums.shape, 0, MATRIX)
+
+    def norm_factors(self, squares: jax.Array) -> jax.Array:
+        """The norm divides a whole row by one number, so the division can wait until the end."""
+        factors = self.shared.factors.at[self.role]
+        mean_squares = squares.sum(axis=1) * (1 / self.inputs)
+        store(factors.at[: len(squares)], lax.rsqrt(mean_squares + self.eps))
+        plgpu.commit_smem()  # Other warps hold these rows' sums, and wait here for the store.
+        return load(factors, COLUMN)
+
+    def fetch_addends(self, row: jax.Array, columns: Any) -> None:
+        arrays = self.arrays
+        shared = self.shared
+        if shared.addend_ready is None:
+            return
+        ready = shared.addend_ready.at[self.role]
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        if arrays.bias is not None:
+            source = arrays.bias.at[pl.ds(columns.start, shared.biases.shape[1])]
+            plgpu.copy_gmem_to_smem(source, shared.biases.at[self.role], ready)
+        if arrays.residual is not None:
+            source = arrays.residual.at[pl.ds(row, SLAB), columns]
+            plgpu.copy_gmem_to_smem(source, shared.staging.at[self.role], ready)
+
+    def finish(self, y: jax.Array, target: Any) -> None:
+        """From the sums [SLAB, halves * columns] to the result in device memory."""
+        arrays = self.arrays
+        shared = self.shared
+        width = self.blocks.columns
+        staging = shared.staging.at[self.role]
+        if self.halves == 2:
+            # silu(g) = g/2 * (1 + tanh(g/2)), which takes one special function instead of two.
+            gate = y[:, :width] * 0.5
+            y = (gate + gate * jnp.tanh(gate)) * y[:, width:]
+        if shared.addend_ready is not None:
+            plgpu.barrier_wait(shared.addend_ready.at[self.role])
+        if arrays.bias is not None:
+            bias = load(shared.biases.at[self.role, :width], ROW)
+            y += spread(bias.astype(jnp.float32), y.shape, 1, MATRIX)
+        if arrays.residual is not None:
+            y += load(staging, MATRIX).astype(jnp.float32)
+        result = y.astype(staging.dtype)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        if _is_swizzled(arrays.out.shape[1], width) or width % 16:
+            staging[...] = result
+        else:
+            store(staging, result)  # Pallas refuses an assignment with bank conflicts.
+        plgpu.commit_smem()
+        # The copy engine leaves out whatever lies past an edge.
+        plgpu.copy_smem_to_gmem(staging, target)
+
+
+def _scale_in_place(x: Any, scale: Any, squares: jax.Array) -> jax.Array:
+    """Multiplies x [rows, depth] by scale [depth], and adds its squares to squares [rows, 128]."""
+    for start in range(0, x.shape[1], 128):
+        span = pl.ds(start, 128)
+        strip = load(x.at[:, span], STRIP)
+        factors = spread(load(scale.at[span], STRIP.reduce(0)), strip.shape, 1, STRIP)
+        store(x.at[:, span], strip * factors)
+        wide = strip.astype(jnp.float32)
+        squares += wide * wide
+    plgpu.commit_smem()
+    return squares

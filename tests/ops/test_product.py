@@ -1,0 +1,154 @@
+"""The fused product against float64, with the blocks that the backend chooses for it."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxserve.ops.backend import Backend
+from jaxserve.ops.linear.blocks import SLAB, Shape, choose_blocks
+from jaxserve.ops.norm import Norm
+from tests.ops.kernels import interpreted, lowers_for_cuda, needs_interpreter, on_hopper
+
+EPS = 0.5  # large enough to matter
+
+
+class Case(NamedTuple):
+    use: str  # "qkv" has a norm and a bias, "gate" a norm, "out" a residual, "all" has all three
+    rows: int
+    inputs: int
+    outputs: int
+    dtype: Any = jnp.bfloat16
+
+    def __str__(self):
+        return f"{self.use}-{self.rows}x{self.inputs}x{self.outputs}-{self.dtype.__name__}"
+
+    def shapes(self):
+        halves = (2,) if self.use == "gate" else ()
+        shapes = {"x": (self.rows, self.inputs), "weight": (*halves, self.outputs, self.inputs)}
+        if self.use != "out":
+            shapes["scale"] = (self.inputs,)
+        if self.use in ("qkv", "all"):
+            shapes["bias"] = (self.outputs,)
+        if self.use in ("out", "all"):
+            shapes["residual"] = (self.rows, self.outputs)
+        return shapes
+
+
+CASES = [
+    Case("qkv", 8, 3584, 4608),
+    Case("qkv", 64, 1536, 2048),
+    Case("qkv", 512, 1536, 2048),
+    Case("all", 2, 576, 960),
+    Case("all", 20, 128, 20000),
+    Case("all", 96, 576, 576, jnp.float16),
+    Case("gate", 16, 576, 1536, jnp.float16),
+    Case("gate", 64, 1536, 18944),
+    Case("gate", 160, 1536, 8960),
+    Case("gate", 256, 1536, 8960),
+    Case("gate", 1001, 576, 1600),
+    Case("gate", 3072, 64, 4096, jnp.float16),
+    Case("out", 32, 8960, 1536),
+    Case("out", 224, 1536, 576),
+    Case("out", 384, 8960, 1536),
+]
+
+
+def linear(multiprocessors):
+    def call(arrays):
+        return Backend("hopper", multiprocessors).linear(
+            arrays["x"],
+            arrays["weight"],
+            arrays.get("bias"),
+            norm=Norm(arrays["scale"], EPS) if "scale" in arrays else None,
+            gated=arrays["weight"].ndim == 3,
+            residual=arrays.get("residual"),
+        )
+
+    return call
+
+
+def in_float64(x, weight, scale=None, bias=0, residual=0):
+    if scale is not None:
+        x = x * scale / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + EPS)
+    y = x @ weight.swapaxes(-1, -2)
+    if weight.ndim == 3:
+        y = y[0] / (1 + np.exp(-y[0])) * y[1]
+    return y + bias + residual
+
+
+def assert_is_right(case, multiprocessors):
+    rng = np.random.default_rng(case.rows)
+    arrays = {name: rng.standard_normal(shape, np.float32) for name, shape in case.shapes().items()}
+    arrays["weight"] *= 2 / case.inputs**0.5
+    arrays["x"] *= rng.uniform(0.5, 2, (case.rows, 1))  # Each row has a norm of its own.
+    arrays = {name: array.astype(case.dtype) for name, array in arrays.items()}
+    want = in_float64(**{name: array.astype(float) for name, array in arrays.items()})
+
+    call = jax.jit(linear(multiprocessors))
+    got = np.asarray(call(arrays), float)
+    errors = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)
+    assert errors.max() < jnp.finfo(case.dtype).eps * 1.2
+    return call, arrays, got
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_lowers_for_cuda(case):
+    shapes = {name: jax.ShapeDtypeStruct(size, case.dtype) for name, size in case.shapes().items()}
+    assert lowers_for_cuda(linear(132), shapes)
+
+
+@needs_interpreter
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("all", 8, 576, 96),
+        Case("all", 64, 1408, 320),
+        Case("gate", 64, 256, 256),
+        Case("gate", 96, 640, 64),
+        Case("gate", 256, 192, 256),
+        Case("out", 128, 576, 64),
+    ],
+    ids=str,
+)
+def test_is_right_in_the_interpreter(case):
+    # With less than a slab of rows, the tensor cores also read other stages, to no effect.
+    with interpreted(detect_races=case.rows >= SLAB):
+        assert_is_right(case, multiprocessors=2)
+
+
+@on_hopper
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_is_right_and_repeats_on_the_card(case):
+    call, arrays, first = assert_is_right(case, jax.devices()[0].core_count)
+    arrays = jax.device_put(arrays)
+    for _ in range(5):
+        np.testing.assert_array_equal(np.asarray(call(arrays), float), first)
+
+
+@pytest.mark.parametrize("multiprocessors", [78, 114, 132])
+def test_blocks_fit_the_card(multiprocessors):
+    rows = [2, 8, 40, 64, 96, 160, 192, 256, 384, 512, 1000, 1024, 8192]
+    widths = [64, 192, 576, 1536, 3584, 8960, 18944, 57344]
+    for sizes in itertools.product(rows, widths, widths, (1, 2)):
+        shape = Shape(*sizes)
+        blocks = choose_blocks(shape, multiprocessors, may_fuse_norm=True)
+        if blocks is None:
+            continue
+        multiplied = shape.halves * blocks.columns
+        x_rows = (blocks.stages - 1) * blocks.pitch + blocks.rows
+        stages = (x_rows + blocks.stages * (multiplied + 1)) * blocks.depth
+        assert 2 * (stages + blocks.workers * SLAB * blocks.columns) <= 225 * 1024
+        assert blocks.stages >= 3
+        assert multiplied <= 192
+        assert blocks.teams * blocks.sharers <= multiprocessors
+
+
+def test_a_float16_norm_is_not_fused():
+    case = Case("qkv", 8, 1536, 2048, jnp.float16)
+    shapes = {name: jax.ShapeDtypeStruct(size, case.dtype) for name, size in case.shapes().items()}
+    traced = jax.jit(linear(132)).trace(shapes)
+    assert "stablehlo.rsqrt" in traced.lower(lowering_platforms=("cuda",)).as_text()
