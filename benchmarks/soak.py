@@ -69,17 +69,20 @@ def random_requests(engine: Engine, rng: random.Random) -> list[Request]:
     stem = [rng.randrange(1, 4)] * rng.choice([0, 16, 32])
     prompt = {"prompt_token_ids": stem + rng.choices(range(VOCAB), k=rng.choice([1, 2, 3, 15]))}
     words = rng.choice([None, [f"w{rng.randrange(1, VOCAB)}", "w5 w6"]])
+    stop = rng.choice([None, "w9"])
     params: SamplingParams | BeamSearchParams
     if rng.random() < 0.15:
-        params = BeamSearchParams(rng.randint(2, 4), rng.randint(1, 3), bad_words=words)
+        params = BeamSearchParams(rng.randint(2, 4), rng.randint(1, 3), bad_words=words, stop=stop)
     else:
         params = SamplingParams(
             n=rng.choice([1, 1, 2, 4]),
             max_tokens=rng.randint(0, 4),
-            top_k=rng.choice([0, 20]),
+            top_k=rng.choice([0, 20, 100]),
             bad_words=words,
             logit_bias=rng.choice([None, {EOS: 4}]),
-            stop=rng.choice([None, "w9"]),
+            stop=stop,
+            allowed_token_ids=rng.choice([None, None, list(range(20))]),
+            repetition_penalty=rng.choice([1, 1, 1.1]),
             logprobs=rng.choice([None, 2]),
             prompt_logprobs=rng.choice([None, None, 0, 2]),
         )

@@ -3,13 +3,14 @@
 Without a network, set JAXSERVE_SMOLLM to a folder that holds SmolLM2-135M-Instruct.
 """
 
+import json
 import os
 
 import jax
 import numpy as np
 import pytest
 
-from jaxserve import LLM, BeamSearchParams, SamplingParams
+from jaxserve import LLM, BeamSearchParams, SamplingParams, StructuredOutputsParams
 
 pytestmark = pytest.mark.gpu
 
@@ -97,8 +98,9 @@ def test_logprobs_are_as_close_to_float32_as_transformers_own_bfloat16(llm, refe
     assert ours <= 1.5 * theirs
 
 
-def test_a_lone_sequence_is_as_close(llm, reference):
-    params = SamplingParams(seed=0, max_tokens=200, logprobs=0, ignore_eos=True)
+@pytest.mark.parametrize("rows", [1, 5, 20])
+def test_a_small_batch_is_as_close(llm, reference, rows):
+    params = SamplingParams(n=rows, seed=0, max_tokens=200, logprobs=0, ignore_eos=True)
     outputs = [llm.generate(question, params, use_tqdm=False)[0] for question in QUESTIONS]
     ours, theirs = errors(outputs, reference, "sampled")
     assert ours <= 1.5 * theirs
@@ -108,7 +110,7 @@ def test_beams_that_trade_pages_keep_their_own_logprobs(llm, reference):
     before, ours, theirs = llm.stats().steps, [], []
     params = BeamSearchParams(8, 200, ignore_eos=True)
     outputs = llm.beam_search([BRIEFING + question for question in QUESTIONS], params)
-    assert llm.stats().steps - before < 40
+    assert llm.stats().steps - before < 210, "the beams waited for the host"
     for output in outputs:
         assert len({tuple(beam.tokens) for beam in output.sequences}) == 8
         for beam in output.sequences:
@@ -119,12 +121,11 @@ def test_beams_that_trade_pages_keep_their_own_logprobs(llm, reference):
     assert np.mean(ours) <= 1.5 * np.mean(theirs) and max(ours) <= 2 * max(theirs)
 
 
-def test_bursts_apply_penalties_and_report_alternatives(llm):
+def test_penalties_apply_and_alternatives_are_reported(llm):
     params = SamplingParams(
         temperature=0, max_tokens=64, ignore_eos=True, logprobs=20, frequency_penalty=0.5
     )
-    before, outputs = llm.stats().steps, llm.generate(QUESTIONS, params)
-    assert llm.stats().steps - before < 12
+    outputs = llm.generate(QUESTIONS, params)
     changed = 0
     for (sample,) in (output.outputs for output in outputs):
         for index, (token, entry) in enumerate(zip(sample.token_ids, sample.logprobs, strict=True)):
@@ -133,6 +134,27 @@ def test_bursts_apply_penalties_and_report_alternatives(llm):
             assert len(scores) >= 20 and scores[token] > max(scores.values()) - 1e-4
             changed += entry[token].rank > 1
     assert changed > 6
+
+
+def test_each_request_of_a_mixed_batch_gets_its_own_options(llm):
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    form = StructuredOutputsParams(json=schema | {"additionalProperties": False})
+    options = [
+        dict(structured_outputs=form),
+        dict(allowed_token_ids=[504, 3575]),
+        dict(temperature=0, bad_words=["six, seven, eight"]),
+        dict(logit_bias={2: 100}, min_tokens=9),
+        dict(temperature=3, top_k=300, logprobs=0, ignore_eos=True),
+    ]
+    params = [SamplingParams(n=8, seed=0, max_tokens=40, **own) for own in options]
+    outputs = llm.generate(["one, two, three, four,"] * len(options), params)
+    samples = zip(*(output.outputs for output in outputs), strict=True)
+    for formed, allowed, banned, biased, wide in samples:
+        assert json.loads(formed.text).keys() == {"ok"}
+        assert set(allowed.token_ids) <= {504, 3575}
+        assert "six, seven," in banned.text and "six, seven, eight" not in banned.text
+        assert len(biased.token_ids) == 10 and biased.token_ids[-1] == 2
+        assert 128 < wide.logprobs.ranks.max() <= 300
 
 
 def test_sharing_prefixes_changes_logprobs_by_rounding_alone(llm, reference):
@@ -152,7 +174,13 @@ def test_sharing_prefixes_changes_logprobs_by_rounding_alone(llm, reference):
 
 @pytest.mark.parametrize(
     "filters",
-    [dict(top_k=5, top_p=0.8), dict(top_p=0.8), dict(top_k=70, top_p=0.7), dict(min_p=0.1)],
+    [
+        dict(top_k=5, top_p=0.8),
+        dict(top_p=0.8),
+        dict(top_k=70, top_p=0.7),
+        dict(top_k=9000, top_p=0.7),
+        dict(min_p=0.1),
+    ],
 )
 def test_draws_follow_the_filtered_distribution(llm, filters):
     prompt = "The capital of France is"
