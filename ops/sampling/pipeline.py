@@ -96,20 +96,20 @@ def sample(
     keys = jnp.stack([options.key_high, options.key_low], axis=1).view(jnp.uint32)
     tokens = draw(logits, cutoff, temperature, greedy, keys, positions)
 
-    report = {
+    by_mode: dict[str, Callable[[int], Array]] = {
         "raw_logprobs": partial(logprob_table, raw, tokens),
         "temperature_logprobs": partial(logprob_table, raw, tokens, temperature=temperature),
         "processed_logprobs": partial(
             logprob_table, logits, tokens, cutoff=cutoff, temperature=temperature
         ),
-    }[logprobs_mode]
+    }
     blank = jnp.zeros((len(tokens), table_width(max_logprobs)), jnp.int32)
     no_candidates = jnp.zeros((*shortlist.ids.shape, 2), jnp.int32)
     level = options.logprobs.max()
     has_beams = options.is_beam.any()
 
     def table(top: int) -> Array:
-        return lax.dynamic_update_slice(blank, report(top), (0, 0))
+        return lax.dynamic_update_slice(blank, by_mode[logprobs_mode](top), (0, 0))
 
     def reports() -> tuple[Array, Array]:
         logprobs = compute_if(level == 1, partial(table, 0), blank)
