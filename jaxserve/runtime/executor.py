@@ -29,12 +29,14 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
     # Otherwise every layer reads the step's input where it lies, and since that moves from step to
     # step, every layer's node in the CUDA graph is recorded again.
     "xla_gpu_enable_dynamic_slice_fusion": False,
-    # The first counts donated KV twice, and so rematerializes needlessly. The second moves copies
-    # out of the CUDA graph onto a stream of their own, which costs the host more than it saves.
-    "xla_disable_hlo_passes": "rematerialization,dynamic-slice-copy-fusion-async-wrapper",
-    # With WHILE, the sampler's loops are part of its CUDA graph. Otherwise the host would wait for
-    # the whole forward pass, to read whether a loop runs.
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
+    # The first counts donated KV twice, and so rematerializes needlessly. The second turns updates
+    # of a slice into copies that cannot join a CUDA graph, and each would cut the graph in two.
+    "xla_disable_hlo_passes": "rematerialization,dynamic-slice-annotator",
+    # XLA's defaults and WHILE, which puts the sampler's loops in its graph. Otherwise the host
+    # would wait for the whole forward pass, to read whether a loop runs.
+    "xla_gpu_enable_command_buffer": (
+        "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"
+    ),
     "xla_gpu_graph_min_graph_size": 2,
 }
 

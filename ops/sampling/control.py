@@ -18,11 +18,9 @@ def update_if(condition: Array, update: Callable[[T], T], value: T) -> T:
     branch of a CUDA graph also takes the host 30 microseconds to launch, unless it is inside
     another, and a loop is one branch where `lax.cond` is two.
     """
-
-    def turn(state: tuple[Array, T]) -> tuple[Array, T]:
-        return jnp.zeros((), bool), update(state[1])
-
-    return lax.while_loop(lambda state: state[0], turn, (condition, value))[1]
+    # Counted, not a `while_loop` on the flag itself: in a CUDA graph, XLA lets a loop whose
+    # condition computes nothing start before the work ahead of it has finished.
+    return lax.fori_loop(0, condition.astype(jnp.int32), lambda _, value: update(value), value)
 
 
 def compute_if(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
