@@ -1,10 +1,13 @@
 """What loading a model, loading a tokenizer and the caches on disk have in common."""
 
-import json
 import os
+import re
 import tempfile
 from pathlib import Path
-from typing import Any
+
+from jaxserve.settings_files import read_json as read_json
+
+_URL = re.compile(r"[a-z][a-z0-9+]+:/", re.IGNORECASE)
 
 # Patterns for all that transformers may build a tokenizer from.
 TOKENIZER_FILES = (
@@ -19,17 +22,13 @@ TOKENIZER_FILES = (
 )
 
 
-def read_json(file: Path) -> dict[str, Any]:
-    """A checkpoint's JSON file, or nothing if it has none of that name."""
-    if not file.is_file():
-        return {}
-    try:
-        content = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{file} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{file} must hold a JSON object")
-    return content
+def local_path(field: str, given: str | os.PathLike[str]) -> Path:
+    """Refuses a URL, which `Path` would take for a folder named `gs:`."""
+    if _URL.match(os.fspath(given)):
+        raise ValueError(
+            f"{field}={os.fspath(given)!r} is a URL; give a local path, and copy or mount the files"
+        )
+    return Path(given).expanduser()
 
 
 def cache_home() -> Path:

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
-
-from tqdm.auto import tqdm
 
 from jaxserve.config import EngineConfig
 from jaxserve.core.request import Request
 from jaxserve.engine.engine import Engine
 from jaxserve.engine.group import GroupEngine
 from jaxserve.engine.info import EngineInfo
+from jaxserve.engine.lock import EngineLock
 from jaxserve.engine.scoring import Tokens, continuation_prompts, continuation_score
 from jaxserve.engine.stepping import SteppedRequests
 from jaxserve.engine.updates import Adapter, Weights
 from jaxserve.inputs import PromptType
 from jaxserve.llm_engine import LLMEngine
 from jaxserve.outputs import BeamSearchOutput, ContinuationScore, RequestOutput, Stats
-from jaxserve.runtime.devices.mesh import EngineLock
+from jaxserve.progress import ProgressBar
 from jaxserve.sampling_params import BeamSearchParams, SamplingParams
 
 log = logging.getLogger("jaxserve")
@@ -112,9 +110,11 @@ class LLM(EngineInfo):
         pending = set(requests)
         outputs = {}
         with (
-            self._changing_requests(),
-            tqdm(total=len(requests), unit="prompt", disable=not use_tqdm) as progress,
+            self._lock.held(),
+            ProgressBar(total=len(requests), unit="prompt", disable=not use_tqdm) as progress,
         ):
+            self._stepped.recheck()
+            engine.recover()
             before = engine.scheduler.counts.generated_tokens
             try:
                 engine.add(requests)
@@ -129,17 +129,10 @@ class LLM(EngineInfo):
                             progress.set_postfix(tokens=tokens, refresh=False)
                             progress.update()
             except BaseException:
-                for request in requests:
-                    engine.abort(request)
+                engine.abandoned = requests
+                engine.recover()
                 raise
         return [outputs[request] for request in requests]
-
-    @contextlib.contextmanager
-    def _changing_requests(self) -> Iterator[None]:
-        """Locks for a call that may advance or end the requests of `llm_engine`."""
-        with self._lock:
-            self._stepped.recheck()
-            yield
 
     def _finished(self, request: Request) -> RequestOutput | BeamSearchOutput:
         errors = [seq.stop_reason for seq in request.sequences if seq.finish_reason == "error"]
@@ -148,17 +141,18 @@ class LLM(EngineInfo):
         return self._engine.beam_output(request) if request.beams else self._engine.output(request)
 
     def reset_prefix_cache(self) -> None:
-        with self._lock:
+        with self._lock.held():
             self._engine.reset_prefix_cache()
 
     def sleep(self, level: int = 1) -> None:
         """Frees the device. Level 1 parks the weights on the host, and level 2 drops them."""
-        with self._changing_requests():
+        with self._lock.held():
+            self._stepped.recheck()
             self._engine.sleep(level)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Takes the memory back: all of it, or that of "weights" or "kv_cache" alone."""
-        with self._lock:
+        with self._lock.held():
             self._engine.wake_up(tags)
 
     def is_sleeping(self) -> bool:
@@ -170,7 +164,8 @@ class LLM(EngineInfo):
         Takes (name, tensor) pairs or a dict, from JAX, NumPy or PyTorch; or the path of a
         safetensors file or a checkpoint's folder.
         """
-        with self._changing_requests():
+        with self._lock.held():
+            self._stepped.recheck()
             return self._engine.load_weights(weights)
 
     def merge_lora(self, adapter: Adapter, config: Any = None) -> int:
@@ -178,26 +173,28 @@ class LLM(EngineInfo):
 
         Takes its folder, or its tensors with their `LoraConfig`. None restores the base model.
         """
-        with self._changing_requests():
+        with self._lock.held():
+            self._stepped.recheck()
             return self._engine.merge_lora(adapter, config)
 
     def get_weights(self) -> dict[str, Any]:
         """A copy of every tensor as a NumPy array, by Hugging Face's names."""
-        with self._lock:
+        with self._lock.held():
             return self._engine.read_weights()
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Writes the present weights, the config and the tokenizer as an orbax checkpoint."""
-        with self._lock:
+        with self._lock.held():
             self._engine.save_checkpoint(path)
 
     def stats(self) -> Stats:
-        with self._lock:
+        with self._lock.held():
             return self._engine.stats()
 
     def close(self) -> None:
         """Frees the device's memory. The object cannot be used afterwards."""
-        with self._changing_requests():
+        with self._lock.held():
+            self._stepped.recheck()
             self._engine.close()
 
     def __enter__(self) -> Self:

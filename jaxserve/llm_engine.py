@@ -6,10 +6,10 @@ import reprlib
 from collections.abc import Iterable
 
 from jaxserve.engine.engine import Engine
+from jaxserve.engine.lock import EngineLock
 from jaxserve.engine.stepping import SteppedRequests
 from jaxserve.inputs import PromptType
 from jaxserve.outputs import RequestOutput
-from jaxserve.runtime.devices.mesh import EngineLock
 from jaxserve.sampling_params import SamplingParams
 
 
@@ -36,7 +36,7 @@ class LLMEngine:
         if not isinstance(params, SamplingParams):
             raise ValueError(f"params must be a SamplingParams; got {reprlib.repr(params)}")
         (request,) = self._engine.prepare([prompt], [params], output_kind=None)
-        with self._lock:
+        with self._lock.held():
             if request_id in self._requests:
                 raise ValueError(
                     f"request_id={request_id!r} belongs to an unfinished request; "
@@ -51,12 +51,16 @@ class LLMEngine:
 
         If it raises, every request has ended with finish_reason "error". The next call says so.
         """
-        with self._lock:
+        with self._lock.held():
             if not self._requests:
                 self._engine.readiness.check_alive()
             try:
-                changed = self._engine.step() if self._engine.busy else []
-                return self._requests.outputs(changed)
+                changed = []
+                if self._engine.busy:
+                    changed = self._engine.step()
+                else:
+                    self._requests.recheck()  # Any that are left ended outside a step.
+                return self._engine.guarded(self._requests.outputs, changed)
             except BaseException:
                 self._requests.recheck()
                 raise
@@ -69,7 +73,7 @@ class LLMEngine:
         if len(names) < len(ids):
             given = reprlib.repr(ids if several else request_ids)
             raise ValueError(f"request_ids must be a string or a list of strings; got {given}")
-        with self._lock:
+        with self._lock.held():
             for request_id in names:
                 if request_id in self._requests:
                     self._engine.abort(self._requests.remove(request_id))

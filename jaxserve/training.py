@@ -88,10 +88,9 @@ def _bind(config: ModelConfig, tensors: Mapping[str, Any]) -> Decoder:
     blueprint = build(config, jnp.float32)
     blocks = {}
     for name, tensor in tensors.items():
-        found = blueprint.locate(name, tensor.shape)
-        if found is None:
+        if blueprint.ignores(name):
             continue
-        _, part = found
+        _, part = blueprint.place(name, tensor.shape)
         if part.name in blocks:
             raise ValueError(f"tensor {name!r} is a second copy of a weight; leave it out")
         blocks[part.name] = tensor.reshape(part.block)

@@ -28,6 +28,8 @@ class RopeConfig:
             "mrope_section": text.get("mrope_section", [head_dim // 2]),
             **{key: value for key, value in given.items() if value is not None},
         }
+        if rope["rope_theta"] is None:
+            raise ValueError("rope_theta must be a number above 0; got None")
         _check_supported(rope, head_dim)
 
         frequencies = plain_frequencies(rope["rope_theta"], head_dim)

@@ -72,7 +72,8 @@ class Scheduler:
             if not self._can_admit(group, step):
                 break
             for seq in group:
-                self.running[seq] = self.waiting.pop(seq)
+                self.running[seq] = None
+                del self.waiting[seq]
             self._schedule_all(group, step)
         step.copies = self.pool.take_copies()
         self.counts.steps += not step.is_empty
@@ -287,6 +288,7 @@ class Scheduler:
         seq.finish_reason = reason
         seq.stop_reason = detail
         seq.request.unfinished -= 1
+        self.waiting.pop(seq, None)
         self._release(seq)
         seq.prompt.sequences -= 1
         if not seq.prompt.sequences:
@@ -319,14 +321,14 @@ class Scheduler:
     def _preempt(self, sequences: list[Sequence]) -> None:
         for seq in reversed(sequences):
             self.counts.preemptions += seq.lease is not None
-            self._release(seq)
+            # Queued first: after an interrupt, `reset` must find it in one queue or the other.
             self.waiting[seq] = None
             self.waiting.move_to_end(seq, last=False)
+            self._release(seq)
 
     def _release(self, seq: Sequence) -> None:
         """The one way out, for finishing, aborting, failing and preempting alike."""
         self.running.pop(seq, None)
-        self.waiting.pop(seq, None)
         if seq.slot is not None:
             self.slots.give_back(seq.slot)
         lease = seq.lease

@@ -6,10 +6,10 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from jaxserve.engine.intake import Intake, Params
 from jaxserve.engine.readiness import Readiness
 from jaxserve.engine.sleep import Sleeper
 from jaxserve.engine.updates import Adapter, Updates, Weights
+from jaxserve.files import local_path
 from jaxserve.models.weights import orbax_format
 from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.outputs import BeamSearchOutput, RequestOutput, Stats
@@ -36,6 +37,7 @@ from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.text.codec import Codec
 
 log = logging.getLogger("jaxserve")
+T = TypeVar("T")
 
 
 class Engine:
@@ -62,18 +64,24 @@ class Engine:
         )
         self._mask_scratch = mask_scratch(geometry.max_sequences, geometry.model.vocab_size)
         self.in_flight: tuple[Step, Launch] | None = None
+        # What `recover` has yet to do. Python delivers a signal only at a call or a loop, so a
+        # handler that begins by setting one of these cannot lose it to a second Ctrl-C.
+        self.abandoned: Sequence[Request] = ()  # requests whose caller has stopped waiting
+        self._failure: BaseException | None = None  # what cut a change of state short
 
         # Held weakly, so that dropping an engine frees the device without a garbage collection.
         engine = weakref.proxy(self)
 
-        def drain() -> None:
-            engine.drain()
+        def between_steps(change: Callable[[], None]) -> None:
+            engine.between_steps(change)
 
         self.store = WeightStore(self.runner.blueprint, self.runner.executor)
         self.readiness = Readiness(self.store)
-        self.updates = Updates(self.runner, self.scheduler, self.store, self.readiness, drain)
+        self.updates = Updates(
+            self.runner, self.scheduler, self.store, self.readiness, between_steps
+        )
         self.sleeper = Sleeper(
-            self.runner, self.scheduler, self.store, self.readiness, self.updates, drain
+            self.runner, self.scheduler, self.store, self.readiness, self.updates, between_steps
         )
         self._log_ready(time.perf_counter() - started)
 
@@ -115,13 +123,18 @@ class Engine:
         return self.intake.requests(prompts, params, output_kind)
 
     def add(self, requests: Iterable[Request]) -> None:
+        self.recover()
         self.readiness.check_ready()
+        self.updates.mark_in_use()
+        self.guarded(self._queue, requests)
+
+    def _queue(self, requests: Iterable[Request]) -> None:
         for request in requests:
             request.weight_version = self.updates.version
             self.scheduler.add(request)
 
     def abort(self, request: Request) -> None:
-        self.scheduler.end(request, "abort")
+        self.guarded(self.scheduler.end, request, "abort")
 
     # Steps
 
@@ -134,24 +147,23 @@ class Engine:
 
         The device always has work queued while the host plans, commits and builds masks.
         """
-        try:
-            step = self.scheduler.plan()
-            if step.is_empty:
-                if self.busy and not (self.in_flight or step.preempted):
-                    raise RuntimeError("there are requests, but none can advance")
-                return self.drain()
+        return self.guarded(self._step)
 
-            launcher = self.runner.launcher
-            launch = launcher.forward(step.to_plan())
-            changed = self.drain()
-            launcher.sample(launch, prepare_sampling(step, self._mask_scratch))
-            self.in_flight = step, launch
-            if not self.config.async_scheduling:
-                changed += self.drain()
-            return changed
-        except BaseException as error:
-            self._recover(error)
-            raise
+    def _step(self) -> list[Request]:
+        step = self.scheduler.plan()
+        if step.is_empty:
+            if self.busy and not (self.in_flight or step.preempted):
+                raise RuntimeError("there are requests, but none can advance")
+            return self.drain()
+
+        launcher = self.runner.launcher
+        launch = launcher.forward(step.to_plan())
+        changed = self.drain()
+        launcher.sample(launch, prepare_sampling(step, self._mask_scratch))
+        self.in_flight = step, launch
+        if not self.config.async_scheduling:
+            changed += self.drain()
+        return changed
 
     def drain(self) -> list[Request]:
         """Waits for the step in flight, if there is one, and commits it."""
@@ -161,16 +173,50 @@ class Engine:
         self.in_flight = None
         return commit(self.scheduler, step, launch.wait())
 
-    def _recover(self, error: BaseException) -> None:
-        """Fails every request and allocates anew: a failed step may have lost donated buffers."""
-        self.in_flight = None
-        self.scheduler.reset("error", f"a step failed: {type(error).__name__}: {error}")
-        self.readiness.dead = True
+    def between_steps(self, change: Callable[[], None]) -> None:
+        """Commits the step in flight, and then makes a change that no step may overlap."""
+        self.guarded(self.drain)
+        self.guarded(change)
+
+    # Failures and interrupts
+
+    def guarded(self, change: Callable[..., T], *arguments: object) -> T:
+        """Runs a change of state. If it is cut short, every request fails and the engine heals."""
+        self.recover()
         try:
-            self.runner.free(keep_weights=True)
-            self.runner.allocate()
-            self.readiness.dead = False
+            return change(*arguments)
+        except BaseException as error:
+            self._failure = error
+            self.recover()
+            raise
+
+    def recover(self) -> None:
+        """Cleans up after a failure or an interrupt. If this is cut short, the next call does."""
+        if self._failure is None and self.abandoned:
+            try:
+                for request in self.abandoned:
+                    self.scheduler.end(request, "abort")
+            except BaseException as error:
+                self._failure = error
+                raise
+        if self._failure is not None:
+            self.in_flight = None
+            reason = f"a step failed: {type(self._failure).__name__}: {self._failure}"
+            self.scheduler.reset("error", reason)
+            if not self.readiness.dead:
+                self._rebuild()
+        self.abandoned = ()
+        self._failure = None
+
+    def _rebuild(self) -> None:
+        """Allocates anew whatever is awake: a failed step may have lost donated buffers."""
+        asleep = self.readiness.asleep
+        try:
+            self.runner.free(keep_weights="weights" not in asleep)
+            if "kv_cache" not in asleep:
+                self.runner.allocate()
         except Exception:
+            self.readiness.dead = True
             log.exception("The engine could not be rebuilt.")
 
     # Results out
@@ -192,6 +238,7 @@ class Engine:
 
     def stats(self, requests: int | None = None) -> Stats:
         """Counting requests walks every sequence, so a caller who knows their number gives it."""
+        self.recover()
         scheduler = self.scheduler
         pool = scheduler.pool
         return Stats(
@@ -207,13 +254,18 @@ class Engine:
     # Memory and weights
 
     def reset_prefix_cache(self) -> None:
+        self.guarded(self._clear_caches)
+
+    def _clear_caches(self) -> None:
         self.scheduler.pool.clear_cache()
         self.runner.launcher.images.cache.clear()
 
     def sleep(self, level: int) -> None:
+        self.recover()
         self.sleeper.sleep(level)
 
     def wake_up(self, tags: Sequence[str] | None) -> None:
+        self.recover()
         self.sleeper.wake_up(tags)
 
     def load_weights(self, weights: Weights) -> int:
@@ -226,7 +278,7 @@ class Engine:
         return self.updates.read_weights()
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        folder = Path(path).expanduser()
+        folder = local_path("path", path)
         files = self.checkpoint.settings(self.config.tokenizer)
         orbax_format.check_target(folder, files["config.json"])
         orbax_format.save(folder, files, self.read_weights())

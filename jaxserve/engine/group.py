@@ -12,7 +12,6 @@ import hashlib
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -24,10 +23,11 @@ from jaxserve.engine.engine import Engine
 from jaxserve.engine.intake import Params
 from jaxserve.engine.updates import Adapter
 from jaxserve.errors import EngineDeadError
+from jaxserve.files import local_path
 from jaxserve.models.sharding import split
 from jaxserve.models.weights import orbax_format
+from jaxserve.models.weights.arrays import to_host
 from jaxserve.runtime.devices.distributed import deadline, group_mesh, out_of_step
-from jaxserve.runtime.tensors import to_host
 from jaxserve.sampling_params import RequestOutputKind
 
 _DIGEST_BYTES = 8
@@ -76,15 +76,14 @@ class GroupEngine(Engine):
         with self._collective("the group to finish a step"):
             return super().step()
 
-    def abort(self, request: Request) -> None:
-        if self.busy:
+    def recover(self) -> None:
+        if self.abandoned and self.busy:
             self._leave_group()  # interrupted between two steps, while the others go on
-        super().abort(request)
+        super().recover()
 
-    def _recover(self, error: BaseException) -> None:
+    def _rebuild(self) -> None:
         """One rank cannot start afresh alone."""
-        self.in_flight = None
-        self.scheduler.reset("error")
+        self._leave_group()
 
     # Reading a weight gathers it from the group. Writing one, and sleep, involve no other rank.
 
@@ -100,12 +99,13 @@ class GroupEngine(Engine):
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """The first rank writes, and tells the others whether it could."""
+        folder = local_path("path", path)
         weights = self.read_weights()
         failure = None
         if self.mesh.devices[0].process_index == jax.process_index():
             try:
                 files = self.checkpoint.settings(self.config.tokenizer)
-                orbax_format.save(Path(path).expanduser(), files, weights)
+                orbax_format.save(folder, files, weights)
             except Exception as error:
                 failure = error
         answers = self.exchange("the checkpoint to be written", bytes([failure is not None]))
@@ -118,6 +118,7 @@ class GroupEngine(Engine):
 
     def _check_call(self, call: str, arguments: object = None) -> None:
         """Returns once every rank has made this call, with the same history behind it."""
+        self.recover()
         asleep = sorted(self.readiness.asleep)
         history = (self.updates.version, asleep, self.scheduler.pool.free_pages())
         self._agree(call, arguments, history)

@@ -25,23 +25,26 @@ class Sleeper:
     store: WeightStore
     readiness: Readiness
     updates: Updates
-    drain: Callable[[], object]  # commits the step in flight
+    between_steps: Callable[[Callable[[], None]], None]  # see `Engine.between_steps`
 
     def sleep(self, level: int) -> None:
         if isinstance(level, bool) or level not in (1, 2):
             raise ValueError(f"level must be 1 (park the weights) or 2 (drop them), not {level!r}")
         self.readiness.check_alive()
-        if self.readiness.asleep == set(TAGS):
-            return
-        if self.runner.card and self.runner.card.is_hoarded:
-            warnings.warn(KEPT_BY_JAX, RuntimeWarning, stacklevel=1)
-        self.drain()
+        if self.readiness.asleep != set(TAGS):
+            if self.runner.card and self.runner.card.is_hoarded:
+                warnings.warn(KEPT_BY_JAX, RuntimeWarning, stacklevel=1)
+            if level == 1 and "weights" not in self.readiness.asleep:
+                self.store.park()
+            self.between_steps(lambda: self._free_device(level))
+        elif level == 2:
+            self.updates.forget()
+
+    def _free_device(self, level: int) -> None:
         if level == 2:
             self.updates.forget()
-        elif "weights" not in self.readiness.asleep:
-            self.store.park()
-        self.scheduler.reset("abort")
         self.readiness.asleep = set(TAGS)
+        self.scheduler.reset("abort")
         self.runner.free(keep_weights=False)
 
     def wake_up(self, tags: Sequence[str] | None) -> None:
@@ -55,9 +58,10 @@ class Sleeper:
             return
         self._check_room(waking)
         self._allocate(waking)
+        self.readiness.asleep -= waking
+        # Only now, so that an interrupt cannot leave the engine asleep without the host's copy.
         if "weights" in waking:
             self.store.settle()
-        self.readiness.asleep -= waking
 
     def _check_room(self, waking: set[str]) -> None:
         if not self.runner.card:

@@ -24,7 +24,8 @@ class SteppedRequests:
         self._deliveries[delivery.request] = delivery
 
     def remove(self, request_id: str) -> Request:
-        request = self._requests.pop(request_id)
+        request = self._requests[request_id]
+        del self._requests[request_id]
         del self._deliveries[request]
         return request
 

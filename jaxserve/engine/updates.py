@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,19 @@ import numpy as np
 from jaxserve.core.scheduler import Scheduler
 from jaxserve.engine.readiness import Readiness
 from jaxserve.errors import EngineAsleepError
+from jaxserve.files import local_path
+from jaxserve.models.spec import ModelConfig
 from jaxserve.models.weights import lora
+from jaxserve.models.weights.blueprint import Blueprint
 from jaxserve.models.weights.checkpoint import Checkpoint, read_tensors
-from jaxserve.models.weights.layout import Part
-from jaxserve.runtime import tensors
+from jaxserve.models.weights.reader import Entry, Reader, untied_error
 from jaxserve.runtime.runner import Runner
 from jaxserve.runtime.weight_store import WeightStore
 
+log = logging.getLogger("jaxserve")
+
 Weights = Iterable[tuple[str, Any]] | Mapping[str, Any] | str | os.PathLike[str]
 Adapter = Mapping[str, Any] | str | os.PathLike[str] | None
-Change = lora.LowRank | np.ndarray  # what an adapter adds to a tensor, or puts in its place
 
 
 @dataclasses.dataclass
@@ -32,100 +35,136 @@ class Updates:
     scheduler: Scheduler
     store: WeightStore
     readiness: Readiness
-    drain: Callable[[], object]  # commits the step in flight
+    between_steps: Callable[[Callable[[], None]], None]  # see `Engine.between_steps`
     version: int = 0
     # The base model's values of the tensors that an adapter has changed.
     _unmerged: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    _adapter_is_partial: bool = False
+    # An update may come a tensor a call. If the last calls brought one end of a tied table alone,
+    # this says whether it was the head.
+    _lone_end: bool | None = None
 
     def load_weights(self, weights: Weights) -> int:
         self.readiness.check_awake(["weights"])
-        pairs = _read_pairs(weights)
-        # A list is checked whole before anything changes. An iterator can be read only once.
-        if isinstance(pairs, Sequence):
-            for pair in pairs:
-                self._locate(pair)
-        return self._update(pairs, as_base=True)
+        reader, entries = self._open(weights)
+        self._write("load_weights", self._as_base(reader, entries))
+        return self.version
 
     def merge_lora(self, adapter: Adapter, config: Any) -> int:
         self.readiness.check_awake(["weights"])
-        blueprint = self.runner.blueprint
-        given = _read_changes(adapter, config, blueprint.config.tied_embeddings)
-        changes = {}
-        for name, change in given.items():
-            location = blueprint.locate(name, change.shape)
-            if location is not None:
-                _, part = location
-                changes[part.name] = change
-        missing = changes.keys() & self.store.missing
+        changes = _read_changes(adapter, config, self.runner.blueprint)
+        missing = (changes.keys() & self.store.missing) - self._unmerged.keys()
         if missing:
             raise EngineAsleepError(f"{min(missing)} is missing; give it to load_weights first")
-        version = self._update(self._merged(changes), as_base=False)
-        self._unmerged = {name: self._unmerged[name] for name in changes}
-        return version
+        self._write("merge_lora", self._merged(changes))
+        return self.version
 
     def read_weights(self) -> dict[str, np.ndarray]:
         """A copy on the host, by Hugging Face's names."""
         self.readiness.check_awake(["weights"])
         self.readiness.check_weights_complete()
+        self.mark_in_use()
         parts = self.runner.blueprint.parts
         return {name: self.store.read(*location) for name, location in parts.items()}
+
+    def mark_in_use(self) -> None:
+        """The caller takes the weights as complete, so any further tensor starts a new update."""
+        self._lone_end = None
 
     def forget(self) -> None:
         """Drops whatever the host holds of the weights."""
         self.store.forget()
         self._unmerged.clear()
+        self._lone_end = None
         self.readiness.failed_updates.clear()
 
-    def _merged(self, changes: dict[str, Change]) -> Iterator[tuple[str, np.ndarray]]:
-        """Merges into the base each time: subtracting the last adapter would add up rounding."""
-        for name in sorted(changes.keys() | self._unmerged.keys()):
-            if name not in self._unmerged:
-                self._unmerged[name] = self.store.read(*self.runner.blueprint.parts[name])
-            base = self._unmerged[name]
-            change = changes.get(name, base)
-            yield name, change.added_to(base) if isinstance(change, lora.LowRank) else change
+    def _open(self, weights: Weights) -> tuple[Reader, Iterable[Entry]]:
+        """Whatever can be read twice is checked whole here, before anything changes."""
+        blueprint = self.runner.blueprint
+        if isinstance(weights, Mapping):
+            weights = list(weights.items())
+        if isinstance(weights, str | os.PathLike):
+            pairs = _checked_files(weights, blueprint)
+            self._lone_end = None
+            reader = Reader(blueprint, holds=self.store.holds)
+            return reader, reader.read(pairs)
+        if isinstance(weights, Sequence):
+            reader = Reader(blueprint, allow_repeats=True)
+            return reader, list(reader.read(weights))
+        if isinstance(weights, Iterable):
+            reader = Reader(blueprint, allow_repeats=True, holds=self.store.holds)
+            return reader, reader.read(weights)
+        kind = type(weights).__name__
+        raise ValueError(f"weights must be (name, tensor) pairs, a dict or a path, not {kind}")
 
-    def _update(self, pairs: Iterable[tuple[str, Any]], as_base: bool) -> int:
+    def _as_base(self, reader: Reader, entries: Iterable[Entry]) -> Iterator[Entry]:
+        """The entries, and then whatever else must be written for the weights to be one model."""
+        blueprint = self.runner.blueprint
+        ends_differ = False
+        for entry in entries:
+            name = entry.part.name
+            if blueprint.is_tied(name):
+                ends_differ = not self._pair_ends(entry, reader)
+            if name in self._unmerged:
+                self._adapter_is_partial = True
+            yield entry
+            self._unmerged.pop(name, None)
+        if reader.saw_both_ends:
+            self._lone_end = None
+        elif ends_differ:
+            raise untied_error(blueprint)
+        if self._adapter_is_partial:
+            if self._unmerged:
+                log.warning("New base weights take the whole adapter off; call merge_lora again.")
+            yield from self._merged({})
+
+    def _pair_ends(self, entry: Entry, reader: Reader) -> bool:
+        """False if an earlier call of this update gave the tied table's other end other values."""
+        is_other_end = self._lone_end == (not entry.is_tied_head)
+        if not is_other_end or reader.saw_both_ends or entry.part.name in self.store.missing:
+            self._lone_end = entry.is_tied_head
+            return True
+        self._lone_end = None
+        return self.store.holds(entry.leaf, entry.tensor)
+
+    def _merged(self, changes: Mapping[str, lora.Change]) -> Iterator[Entry]:
+        """Merges into the base each time: subtracting the last adapter would add up rounding."""
+        self._adapter_is_partial = True
+        for name in sorted(changes.keys() | self._unmerged.keys()):
+            leaf, part = self.runner.blueprint.parts[name]
+            if name not in self._unmerged:
+                self._unmerged[name] = self.store.read(leaf, part)
+            merged = changes.get(name, lora.Change()).applied_to(self._unmerged[name])
+            yield Entry(leaf, part, merged, is_tied_head=False)
+        self._unmerged = {name: self._unmerged[name] for name in changes}
+        self._adapter_is_partial = False
+
+    def _write(self, call: str, entries: Iterable[Entry]) -> None:
         failed_updates = self.readiness.failed_updates
-        written: set[str] = set()
+        has_begun = False
         try:
-            for pair in pairs:
-                location = self._locate(pair)
-                if location is None:
-                    continue
-                name, tensor = pair
-                leaf, part = location
-                if self.runner.blueprint.is_tied_head(name) and part.name in written:
-                    continue
-                if not written:
-                    self._begin_version()
-                written.add(part.name)
-                self.store.write(leaf, part, tensor)
-                if as_base:
-                    self._unmerged.pop(part.name, None)
+            for entry in entries:
+                if not has_begun:
+                    self.between_steps(self._begin_version)
+                    has_begun = True
+                self.store.write(entry.leaf, entry.part, entry.tensor)
         except BaseException as error:
-            if written:
-                call = "load_weights" if as_base else "merge_lora"
+            if has_begun:
+                failed_updates[call] = "interrupted"  # before any call, which Ctrl-C could cut off
                 failed_updates[call] = f"{type(error).__name__}: {error}"
-                self.scheduler.reset("error", "an update of the weights failed")
+                self.between_steps(self._fail_requests)
             raise
         # A half-loaded base stays an error after an empty iterator, and after an adapter.
-        if written and as_base:
+        if has_begun and call == "load_weights":
             failed_updates.clear()
-        elif written:
-            failed_updates.pop("merge_lora", None)
-        return self.version
+        elif call == "merge_lora":
+            failed_updates.pop(call, None)
 
-    def _locate(self, pair: Any) -> tuple[int, Part] | None:
-        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
-            raise ValueError(f"weights must hold (name, tensor) pairs, not {type(pair).__name__}")
-        name, tensor = pair
-        tensors.check(name, tensor)
-        return self.runner.blueprint.locate(name, tensor.shape)
+    def _fail_requests(self) -> None:
+        self.scheduler.reset("error", "an update of the weights failed")
 
     def _begin_version(self) -> None:
         """Drops all that the old weights computed. Running requests are recomputed and go on."""
-        self.drain()
         self.version += 1
         self.scheduler.forget_pages()
         self.runner.launcher.images.cache.clear()
@@ -139,35 +178,53 @@ class Updates:
                 request.weight_version = self.version
 
 
-def _read_pairs(weights: Weights) -> Iterable[tuple[str, Any]]:
-    if isinstance(weights, str | os.PathLike):
-        path = Path(weights).expanduser()
-        if not path.exists():
-            raise ValueError(f"weights={str(weights)!r} is not a folder or a safetensors file")
-        return read_tensors(path) if path.is_file() else Checkpoint.open(path).tensors()
-    if isinstance(weights, Mapping):
-        return list(weights.items())
-    if not isinstance(weights, Iterable):
-        kind = type(weights).__name__
-        raise ValueError(f"weights must be (name, tensor) pairs, a dict or a path, not {kind}")
-    return weights
+def _checked_files(
+    weights: str | os.PathLike[str], blueprint: Blueprint
+) -> Iterator[tuple[str, np.ndarray]]:
+    """The tensors of a file or a folder, after a first pass over their headers has passed."""
+    path = local_path("weights", weights)
+    if not path.exists():
+        raise ValueError(f"weights={str(weights)!r} is not a folder or a safetensors file")
+    reader = Reader(blueprint)
+    if path.is_file():
+        _exhaust(reader.read(read_tensors(path, needs_values=blueprint.is_tied)))
+        return read_tensors(path)
+    checkpoint = Checkpoint.open(path)
+    _exhaust(reader.read(checkpoint.tensors(needs_values=blueprint.is_tied)))
+    missing = reader.missing()
+    if missing and checkpoint.config.tied_embeddings and not blueprint.config.tied_embeddings:
+        raise ValueError(
+            f"{path} lacks {missing}: its config.json has tie_word_embeddings, and the engine's "
+            "has not; build a new engine from it"
+        )
+    if missing:
+        log.warning("%s lacks %s, which the engine keeps as they are.", path, missing)
+    if _arithmetic(checkpoint.config) != _arithmetic(blueprint.config):
+        log.warning("%s has another config.json than the engine, which keeps its own.", path)
+    return checkpoint.tensors()
 
 
-def _read_changes(adapter: Adapter, config: Any, tied: bool) -> dict[str, Change]:
+def _exhaust(entries: Iterable[Entry]) -> None:
+    for _ in entries:
+        pass
+
+
+def _arithmetic(config: ModelConfig) -> tuple[object, ...]:
+    """The settings that change the logits without changing a tensor's shape."""
+    return config.layers, config.rope.frequencies, config.rope.scale, config.vision
+
+
+def _read_changes(adapter: Adapter, config: Any, blueprint: Blueprint) -> dict[str, lora.Change]:
     if adapter is None:
         return {}
     if isinstance(adapter, str | os.PathLike):
         if config is not None:
             raise ValueError("config goes with tensors; an adapter's folder has its own")
-        adapter, config = lora.read_adapter(Path(adapter).expanduser())
+        return lora.read_adapter(local_path("adapter", adapter), blueprint)
     if not isinstance(adapter, Mapping) or not adapter:
         raise ValueError("adapter must be a folder, a dict of PEFT's tensors, or None")
     if dataclasses.is_dataclass(config):
         config = vars(config)
     if not isinstance(config, Mapping):
         raise ValueError(f"config must be a LoraConfig or a dict with lora_alpha, not {config!r}")
-    for name, tensor in adapter.items():
-        tensors.check(name, tensor)
-    float32 = np.dtype(np.float32)
-    on_host = {name: tensors.to_host(tensor, float32) for name, tensor in adapter.items()}
-    return lora.changes(on_host, config, tied)
+    return lora.changes(adapter, config, blueprint)

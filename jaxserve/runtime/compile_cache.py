@@ -1,77 +1,128 @@
-"""Compiled programs on disk, under ~/.cache/jaxserve.
+"""Compiled programs on disk.
 
-JAX's own cache is keyed by the lowered program, and lowering our GPU kernels takes longer than a
-warm start may. So on a GPU executables are kept under a digest of all that went into them, and are
-found without tracing anything. A CPU lowers little, and leaves the job to JAX.
+JAX's own cache is a setting of the whole process, which belongs to the caller. It is also keyed by
+the lowered program, and lowering our GPU kernels takes longer than a warm start may. So executables
+are kept under a digest of all that went into them, and are found without tracing anything.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import logging
 import os
 import pickle
+import platform
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import flax
 import jax
 import jaxlib
+import numpy as np
 from jax.experimental import serialize_executable
 
-from jaxserve.files import cache_home, write_to_cache
+from jaxserve.disk_cache import DiskCache
+from jaxserve.runtime.devices.cuda import driver_version
 
 log = logging.getLogger("jaxserve")
 
-_TRACING_OPTIONS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_threefry_partitionable")
+_JAX_OPTIONS = (
+    "jax_debug_infs",
+    "jax_debug_nans",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_disable_most_optimizations",
+    "jax_enable_x64",
+    "jax_exec_time_optimization_effort",
+    "jax_memory_fitting_effort",
+    "jax_memory_fitting_level",
+    "jax_optimization_level",
+    "jax_random_seed_offset",
+    "jax_threefry_partitionable",
+    "jax_use_shardy_partitioner",
+)
+# The import contracts put these folders above `runtime`, so no traced code can depend on them.
+_NEVER_TRACED = {"bench", "cli", "engine", "integrations", "server", "__pycache__"}
 
 
-def enable_jax_cache() -> None:
-    """Turns on JAX's cache, unless the caller has set it up already."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_home() / "xla"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+def executable_cache(devices: Sequence[jax.Device], *ingredients: object) -> ExecutableCache | None:
+    """The `repr` of `ingredients` must cover all that the programs depend on besides code."""
+    disk = DiskCache("executables")
+    is_off = (
+        not disk.is_on
+        or not jax.config.values["jax_enable_compilation_cache"]
+        or os.environ.get("VLLM_DISABLE_COMPILE_CACHE") == "1"
+    )
+    # A CPU lowers quickly, so a cache that the caller has given JAX does the job there.
+    left_to_jax = devices[0].platform == "cpu" and jax.config.values["jax_compilation_cache_dir"]
+    return None if is_off or left_to_jax else ExecutableCache(disk, devices, ingredients)
 
 
 class ExecutableCache:
-    def __init__(self, devices: Sequence[jax.Device], *ingredients: object) -> None:
-        """The `repr` of `ingredients` must cover all that the programs depend on besides code."""
+    def __init__(self, disk: DiskCache, devices: Sequence[jax.Device], ingredients: object) -> None:
+        self._disk = disk
         self._devices = devices
         setting = (
             ingredients,
             [(device.id, device.device_kind, device.client.platform_version) for device in devices],
-            (jax.__version__, jaxlib.__version__, flax.__version__, _source_digest()),
-            [jax.config.values.get(name) for name in _TRACING_OPTIONS],
+            driver_version() if devices[0].platform == "gpu" else _cpu_features(),
+            [library.__version__ for library in (jax, jaxlib, flax, np)],
+            _source_digest(),
             os.environ.get("XLA_FLAGS"),
         )
-        name = hashlib.sha256(repr(setting).encode()).hexdigest()[:32]
-        self._folder = cache_home() / "programs" / name
+        self._setting = repr(setting)
 
     def get(self, name: str, compile: Callable[[], jax.stages.Compiled]) -> jax.stages.Compiled:
-        """A cache that cannot be read or written costs time, and nothing else."""
-        file = self._folder / name
-        try:
-            code, inputs, outputs = pickle.loads(file.read_bytes())
-            return serialize_executable.deserialize_and_load(
-                code, inputs, outputs, self._devices[0].client, self._devices
-            )
-        except FileNotFoundError:
-            pass
-        except Exception as error:
-            log.warning("Compiling %s again, as %s cannot be loaded: %s", name, file, error)
+        entry = self._entry(name)
+        content = self._disk.read(entry)
+        if content is not None:
+            try:
+                code, inputs, outputs = pickle.loads(content)
+                return serialize_executable.deserialize_and_load(
+                    code, inputs, outputs, self._devices[0].client, self._devices
+                )
+            except Exception as error:
+                log.warning("Compiling %s again, as its cached copy did not load: %s", name, error)
         compiled = compile()
         try:
-            write_to_cache(file, pickle.dumps(serialize_executable.serialize(compiled)))
+            self._disk.write(entry, pickle.dumps(serialize_executable.serialize(compiled)))
         except Exception as error:
-            log.warning("%s could not be kept in %s: %s", name, self._folder, error)
+            log.warning("%s could not be cached: %s", name, error)
         return compiled
+
+    def _entry(self, name: str) -> str:
+        # Read at each call: a CPU compiles at first use, under the options of that moment.
+        values = jax.config.values
+        options = [values.get(option) for option in _JAX_OPTIONS]
+        digest = hashlib.sha256(f"{self._setting}{options}".encode()).hexdigest()
+        return f"{name}-{digest[:32]}"
+
+
+def source_files() -> list[Path]:
+    """Every file of the package that traced code may depend on."""
+    files = []
+    # In a checkout, `models` and `ops` are links.
+    for folder, children, names in os.walk(Path(__file__).parents[1], followlinks=True):
+        children[:] = set(children) - _NEVER_TRACED
+        files += [Path(folder, name) for name in names if name.endswith(".py")]
+    return sorted(files)
 
 
 @functools.cache
 def _source_digest() -> str:
-    package, digest = Path(__file__).parents[1], hashlib.sha256()
-    for part in ("core", "ops", "models", "runtime"):
-        for file in sorted((package / part).rglob("*.py")):
-            digest.update(file.read_bytes())
+    digest = hashlib.sha256()
+    for file in source_files():
+        digest.update(hashlib.sha256(file.read_bytes()).digest())
     return digest.hexdigest()
+
+
+@functools.cache
+def _cpu_features() -> str:
+    """XLA uses every instruction that this CPU has, and hosts may share a home folder."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith(("flags", "Features")):
+                return line
+    return f"{platform.machine()} {platform.node()}"

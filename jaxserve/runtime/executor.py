@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -44,8 +43,7 @@ _LOWERING = threading.Lock()
 _TRACEBACKS = "jax_traceback_in_locations_limit"
 
 
-@contextlib.contextmanager
-def _turn_to_lower() -> Iterator[None]:
+def _lower(trace: Callable[[], jax.stages.Traced]) -> jax.stages.Lowered:
     """Lowering is pure Python, and most of a cold start. In turns, the compiler gets work sooner.
 
     A third of it would go to collecting garbage, and to noting where each operation came from.
@@ -53,14 +51,14 @@ def _turn_to_lower() -> Iterator[None]:
     with _LOWERING:
         collects = gc.isenabled()
         frames = jax.config.values[_TRACEBACKS]
-        gc.disable()
-        jax.config.update(_TRACEBACKS, 0)
         try:
-            yield
+            gc.disable()
+            jax.config.update(_TRACEBACKS, 0)
+            return trace().lower()
         finally:
-            jax.config.update(_TRACEBACKS, frames)
             if collects:
                 gc.enable()
+            jax.config.update(_TRACEBACKS, frames)
 
 
 class Executor:
@@ -174,8 +172,7 @@ class Executor:
     def _compile(self, key: Key) -> jax.stages.Compiled:
         def compile() -> jax.stages.Compiled:
             on_gpu = self.mesh.local_devices[0].platform == "gpu"
-            with _turn_to_lower():
-                lowered = self.trace(key).lower()
+            lowered = _lower(lambda: self.trace(key))
             # By default processes share out the tuning, and wait for one that hit the cache.
             alone = {"xla_gpu_shard_autotuning": False} if self.mesh.is_multi_process else {}
             return lowered.compile(GPU_COMPILER_OPTIONS | alone if on_gpu else None)

@@ -10,8 +10,9 @@ from jaxserve.config import EngineConfig
 from jaxserve.core.beams import MAX_STOP_IDS
 from jaxserve.models.sharding import check_size
 from jaxserve.models.weights import blueprint as weights
+from jaxserve.models.weights import reader
 from jaxserve.models.weights.checkpoint import Checkpoint
-from jaxserve.runtime.compile_cache import ExecutableCache, enable_jax_cache
+from jaxserve.runtime.compile_cache import executable_cache
 from jaxserve.runtime.devices.cuda import Cards
 from jaxserve.runtime.devices.distributed import group_mesh
 from jaxserve.runtime.devices.mesh import KEPT_BY_JAX, choose_mesh
@@ -41,8 +42,6 @@ class Runner:
         geometry = Geometry.resolve(config, checkpoint, mesh)
         self.blueprint = weights.build(geometry.model, geometry.dtype, mesh)
         self.card = Cards(mesh.local_devices) if geometry.on_gpu else None
-        if not geometry.on_gpu:
-            enable_jax_cache()
         if config.enable_sleep_mode and self.card and self.card.is_hoarded:
             raise ValueError(f"enable_sleep_mode=True cannot be honoured. {KEPT_BY_JAX}")
         self.planner = Planner(config, geometry, partial(_executor, self.blueprint), self.card)
@@ -74,7 +73,7 @@ class Runner:
     def _read_weights(self) -> list[jax.Array]:
         if self.config.load_format == "dummy":
             return weights.dummy(self.blueprint)
-        return weights.load(self.blueprint, self.checkpoint.tensors())
+        return reader.load(self.blueprint, self.checkpoint.tensors())
 
     def allocate(self) -> None:
         """Makes the pages and the other buffers of a step."""
@@ -104,5 +103,5 @@ def _executor(blueprint: weights.Blueprint, geometry: Geometry) -> Executor:
         *slot_programs(geometry, state),
         *weight_programs(blueprint),
     ]
-    cache = ExecutableCache(list(geometry.mesh.devices), geometry) if geometry.on_gpu else None
+    cache = executable_cache(list(geometry.mesh.devices), geometry)
     return Executor(programs, state, geometry.mesh, cache)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxserve.models.sharding import to_devices
+from jaxserve.models.weights import arrays
 from jaxserve.models.weights.blueprint import Blueprint
 from jaxserve.models.weights.layout import Part
 from jaxserve.runtime import tensors
@@ -40,8 +41,8 @@ class WeightStore:
         self._parked |= jax.block_until_ready(copies)
 
     def forget(self) -> None:
-        self._parked.clear()
         self.missing = set(self.blueprint.parts)
+        self._parked.clear()
 
     def restore(self) -> None:
         """Starts to put the weights back on the device, with blanks for those that were dropped."""
@@ -59,30 +60,31 @@ class WeightStore:
 
     def read(self, index: int, part: Part) -> np.ndarray:
         """A copy of one tensor. It is cut out on the host, where that compiles nothing."""
-        leaf = tensors.to_host(self.leaves[index], self.blueprint.dtype)
+        leaf = arrays.to_host(self.leaves[index], self.blueprint.dtype)
         return part.cut_from(leaf).copy()
+
+    def holds(self, index: int, tensor: Any) -> bool:
+        """Whether a leaf that is one whole tensor equals `tensor`."""
+        return arrays.holds(self.leaves[index], tensor)
 
     def write(self, index: int, part: Part, tensor: Any) -> None:
         """Copies one tensor into its leaf. The caller may change or free it on return."""
-        if self.in_host_memory:
-            tensor = tensors.to_host(tensor, self.blueprint.dtype)
-        else:
-            tensor = tensors.to_device(
-                tensor, source_dtypes(self.blueprint), self.executor.sharding
-            )
-        leaf, siblings = self.leaves[index], self.blueprint.weights[index].parts
+        leaf = self.leaves[index]
         if leaf.is_deleted():
             leaf = self._blank(index)
-        # The leaf is donated, so a failure from here on may take all of its tensors with it.
-        valid = {other.name for other in siblings} - self.missing | {part.name}
-        self.missing |= valid
         self._parked.pop(index, None)
+        valid = {part.name}
         if self.in_host_memory:
             values = np.array(leaf)
-            values[part.index] = part.to_block(tensor)
+            values[part.index] = part.to_block(arrays.to_host(tensor, self.blueprint.dtype))
             leaf = jax.device_put(values, self._shardings[index])
         else:
+            dtypes = source_dtypes(self.blueprint)
+            tensor = tensors.to_device(tensor, dtypes, self.executor.sharding)
             key = write_key(self.blueprint.shapes[index], part, tensor.dtype)
+            # The leaf is donated, so a failure from here on may take all of its tensors with it.
+            valid |= {other.name for other in self.blueprint.weights[index].parts} - self.missing
+            self.missing |= valid
             leaf = self.executor.run(*key, leaf, tensor, np.array(part.start, np.int32))
         self.leaves[index] = leaf.block_until_ready()
         self.missing -= valid

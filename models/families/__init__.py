@@ -4,12 +4,15 @@ The JSON is read here rather than by transformers, whose model classes take seco
 """
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxserve.models.families import llama, mistral, qwen, qwen_vl, smolvlm
 from jaxserve.models.families.common import Json
+from jaxserve.models.families.fields import CONFIG
 from jaxserve.models.spec import ModelConfig
+from jaxserve.settings_files import checked
 
 
 class Family(NamedTuple):
@@ -26,10 +29,12 @@ FAMILIES = {
     "Qwen2_5_VLForConditionalGeneration": Family("qwen2_5_vl", qwen_vl.read_qwen2_5_vl),
     "Idefics3ForConditionalGeneration": Family("idefics3", smolvlm.read),
 }
+_GENERATING = re.compile("CausalLM|ConditionalGeneration|OptimizedModule")
 
 
 def read_config(config: Json, generation: Json | None = None) -> ModelConfig:
-    """Resolves the contents of config.json and generation_config.json."""
+    """Resolves the contents of config.json, with the end tokens of generation_config.json."""
+    config = checked(config, CONFIG)
     architecture = _architecture(config)
     model = FAMILIES[architecture].read({**config, "architectures": [architecture]})
     eos_token_ids = _eos_token_ids(generation or {}, config, config.get("text_config") or {})
@@ -38,12 +43,17 @@ def read_config(config: Json, generation: Json | None = None) -> ModelConfig:
 
 def _architecture(config: Json) -> str:
     model_type = config.get("model_type")
-    named = config.get("architectures")
-    if not named:
-        named = [name for name, family in FAMILIES.items() if family.model_type == model_type]
+    named = config.get("architectures") or []
     for name in named:
         if name in FAMILIES:
             return name
+    # Trainers save their wrapper's class, such as FSDPLlamaForCausalLM, and transformers goes by
+    # `model_type`. A class with another head, or with code of its own, computes something else.
+    is_wrapper = any(map(_GENERATING.search, named)) and not config.get("auto_map")
+    if is_wrapper or not named:
+        for name, family in FAMILIES.items():
+            if family.model_type == model_type:
+                return name
     raise ValueError(
         f"architectures={named} (model_type={model_type!r}) is not supported; "
         f"use one of {', '.join(FAMILIES)}"

@@ -52,6 +52,10 @@ def dense_model(
     if heads % kv_heads:
         raise ValueError(f"num_key_value_heads={kv_heads} must divide num_attention_heads={heads}")
     head_dim = text.get("head_dim") or text["hidden_size"] // heads
+    if head_dim < 2 or head_dim % 2:
+        raise ValueError(
+            f"head_dim, or else hidden_size over num_attention_heads, must be even; got {head_dim}"
+        )
     norm = NormSpec(text["rms_norm_eps"])
     attention = AttentionSpec(
         num_heads=heads,

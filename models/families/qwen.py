@@ -39,5 +39,5 @@ def _sliding_window(text: Json) -> int | None:
     if text.get("layer_types"):
         in_use = "sliding_attention" in text["layer_types"]
     else:
-        in_use = text["max_window_layers"] < text["num_hidden_layers"]
+        in_use = (text["max_window_layers"] or 0) < text["num_hidden_layers"]
     return text["sliding_window"] if in_use else None

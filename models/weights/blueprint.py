@@ -5,7 +5,8 @@ Compiled programs take that list, which is cheaper to pass than a tree, and `bin
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,13 +17,31 @@ from jax.sharding import Mesh, Sharding
 from jax.typing import DTypeLike
 
 from jaxserve.models.decoder import Decoder
-from jaxserve.models.sharding import split, to_devices
+from jaxserve.models.sharding import split
 from jaxserve.models.spec import ModelConfig
 from jaxserve.models.weights.layout import Part, Shape, Weight
 
 # transformers 5 holds Qwen-VL's modules under other names than the published checkpoints have.
 _RENAMED = {"model.language_model.": "model.", "model.visual.": "visual."}
-_HEAD = "lm_head.weight"
+# What DDP, TRL's value-head model, torch.compile, FSDP and activation checkpointing add to a name.
+_WRAPPERS = re.compile(
+    r"\b(module|pretrained_model|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+_VALUE_HEADS = ("v_head.", "value_head.")
+HEAD = "lm_head.weight"
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def published_name(name: str) -> str:
+    """A tensor's name in the published checkpoints."""
+    name = unwrapped(name)
+    for new, old in _RENAMED.items():
+        if name.startswith(new):
+            return old + name.removeprefix(new)
+    return name
 
 
 class Blueprint:
@@ -51,16 +70,19 @@ class Blueprint:
 
     def is_tied_head(self, name: str) -> bool:
         """Whether `name` is the output layer of a model that uses its embedding as one."""
-        return name == _HEAD and self.config.tied_embeddings
+        return self.config.tied_embeddings and published_name(name) == HEAD
 
-    def locate(self, name: str, shape: Sequence[int]) -> tuple[int, Part] | None:
-        """The leaf and part that a tensor fills; None for a buffer that we compute ourselves."""
-        if name.endswith("rotary_emb.inv_freq"):
-            return None
-        published = self.embedding_name if self.is_tied_head(name) else name
-        for new, old in _RENAMED.items():
-            if published.startswith(new):
-                published = old + published.removeprefix(new)
+    def is_tied(self, name: str) -> bool:
+        """Whether `name` is either end of a tied table."""
+        return self.config.tied_embeddings and published_name(name) in (HEAD, self.embedding_name)
+
+    def ignores(self, name: str) -> bool:
+        """Whether a tensor is a buffer that we compute, or a value head: neither affects logits."""
+        return name.endswith("rotary_emb.inv_freq") or published_name(name).startswith(_VALUE_HEADS)
+
+    def place(self, name: str, shape: Sequence[int]) -> tuple[int, Part]:
+        """The leaf and the part that a tensor fills."""
+        published = self.embedding_name if self.is_tied_head(name) else published_name(name)
         if published not in self.parts:
             raise ValueError(
                 f"tensor {name!r} is not a weight of this {self.config.architecture}; "
@@ -77,59 +99,6 @@ class Blueprint:
 def build(config: ModelConfig, dtype: DTypeLike, mesh: Mesh | None = None) -> Blueprint:
     """Describe a model's weights, as divided over `mesh`. Nothing is allocated."""
     return Blueprint(config, dtype, mesh)
-
-
-def load(blueprint: Blueprint, tensors: Iterable[tuple[str, np.ndarray]]) -> list[jax.Array]:
-    """Fill every weight exactly once. A weight leaves the host as soon as its parts are in."""
-    missing = dict.fromkeys(blueprint.parts)
-    unfinished: dict[int, np.ndarray] = {}
-    leaves: dict[int, jax.Array] = {}
-    tied_head = None
-
-    def fill(leaf: int, part: Part, tensor: np.ndarray) -> None:
-        weight = blueprint.weights[leaf]
-        if leaf not in unfinished:
-            unfinished[leaf] = np.empty(weight.shape, blueprint.dtype)
-        unfinished[leaf][part.index] = part.to_block(tensor)
-        del missing[part.name]
-        if not any(other.name in missing for other in weight.parts):
-            leaves[leaf] = to_devices(unfinished.pop(leaf), blueprint.shapes[leaf].sharding)
-
-    for name, tensor in tensors:
-        found = blueprint.locate(name, tensor.shape)
-        if found is None:
-            continue
-        leaf, part = found
-        if not jnp.issubdtype(tensor.dtype, jnp.floating) or tensor.dtype.itemsize < 2:
-            raise ValueError(f"tensor {name!r} is {tensor.dtype}; quantization is not supported")
-        if blueprint.is_tied_head(name):
-            tied_head = tensor
-        elif part.name in missing:
-            fill(leaf, part, tensor)
-        else:
-            raise ValueError(f"tensor {name!r} is in the checkpoint twice")
-
-    if tied_head is not None:
-        leaf, part = blueprint.parts[blueprint.embedding_name]
-        if part.name in missing:
-            fill(leaf, part, tied_head)
-        elif not _holds(leaves[leaf], tied_head):
-            raise ValueError(
-                f"tensor {_HEAD!r} differs from {part.name!r} although tie_word_embeddings is "
-                "true; if it was trained apart, set that to false in config.json"
-            )
-    if missing:
-        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
-        raise ValueError(f"the checkpoint lacks {', '.join(list(missing)[:5])}{more}")
-    return [leaves[leaf] for leaf in range(len(blueprint.weights))]
-
-
-def _holds(weight: jax.Array, tensor: np.ndarray) -> bool:
-    """Whether this process's shards of `weight` have the values of `tensor`."""
-    return all(
-        np.array_equal(shard.data, tensor[shard.index].astype(weight.dtype))
-        for shard in weight.addressable_shards
-    )
 
 
 def dummy(blueprint: Blueprint) -> list[jax.Array]:

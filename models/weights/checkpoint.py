@@ -1,41 +1,40 @@
 """A Hugging Face checkpoint, on the hub or in a folder."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that safetensors asks it for)
+import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from tqdm.auto import tqdm
 
-from jaxserve.files import TOKENIZER_FILES, read_json
+from jaxserve.files import TOKENIZER_FILES, local_path
 from jaxserve.models.families import read_config
 from jaxserve.models.spec import ModelConfig
-from jaxserve.models.weights import orbax_format
+from jaxserve.models.weights import hub, orbax_format
+from jaxserve.models.weights.generation import read_generation_config, sampling_defaults
+from jaxserve.progress import ProgressBar
+from jaxserve.settings_files import dict_of, naming, read_json, string
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _MODEL_SETTINGS = ("config.json", "generation_config.json", "*processor_config.json")
-_SAMPLING_NAMES = {
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "top_k": "top_k",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "max_new_tokens": "max_tokens",
-    "min_new_tokens": "min_tokens",
-}
+_SMALL_FILES = (*_MODEL_SETTINGS, *TOKENIZER_FILES, _INDEX, orbax_format.MANIFEST)
+_FLOATS = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+_NO_PICKLES = (
+    "weights are read from safetensors files only, since a pickle can run code. To convert a "
+    "pytorch_model.bin that you trust, load the model with transformers' from_pretrained and "
+    "write it with save_pretrained"
+)
+
+# Says by a tensor's name whether its values are needed, or only its shape and dtype.
+NeedsValues = Callable[[str], bool]
 
 
-class _NoBar(tqdm):
-    """For the small files, which the hub would draw bars for even when it has them all."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        options["disable"] = True
-        super().__init__(*args, **options)
+def _always(name: str) -> bool:
+    return True
 
 
 @dataclass(frozen=True)
@@ -48,32 +47,41 @@ class Checkpoint:
     @classmethod
     def open(cls, model: str | Path, revision: str | None = None) -> "Checkpoint":
         """Find a model and read its settings. The weights are not fetched until they are read."""
-        folder = Path(model).expanduser()
+        folder = local_path("model", model)
         hub_name = None
         if not folder.is_dir():
             if isinstance(model, Path) or folder.exists() or model.startswith(("/", ".", "~")):
                 raise ValueError(f"model={str(model)!r} is not a folder; give a folder or hub name")
-            folder = _download(model, revision, _SMALL_FILES)
+            folder = hub.download(model, revision, _SMALL_FILES, quiet=True)
             hub_name = model
         elif revision is not None:
             raise ValueError(f"revision={revision!r} needs a hub name, but {folder} is a folder")
-        if not (folder / "config.json").is_file():
-            raise ValueError(f"model={str(model)!r} has no config.json, so it is not a checkpoint")
+        config_file = folder / "config.json"
+        if not config_file.is_file():
+            is_adapter = (folder / "adapter_config.json").is_file()
+            advice = "; give this adapter to merge_lora on its base model" if is_adapter else ""
+            raise ValueError(
+                f"model={str(model)!r} has no config.json, so it is not a checkpoint{advice}"
+            )
 
-        generation = read_json(folder / "generation_config.json")
-        config = read_config(read_json(folder / "config.json"), generation)
-        return cls(folder, config, _sampling_defaults(generation), hub_name)
+        generation = read_generation_config(folder / "generation_config.json")
+        settings = read_json(config_file)
+        with naming(config_file):
+            config = read_config(settings, generation)
+        return cls(folder, config, sampling_defaults(generation), hub_name)
 
-    def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+    def tensors(self, needs_values: NeedsValues = _always) -> Iterator[tuple[str, np.ndarray]]:
         """Each stored tensor with its name, read from disk only when its turn comes."""
         if orbax_format.is_orbax(self.folder):
-            yield from orbax_format.tensors(self.folder)
+            self._fetch([f"{orbax_format.weights_folder(self.folder).name}/*"])
+            yield from orbax_format.tensors(self.folder)  # whole, since each has a checksum
             return
         files = self._weight_files()
         size = sum(file.stat().st_size for file in files)
-        with tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, delay=1) as bar:
+        style: dict[str, Any] = dict(unit="B", unit_scale=True, delay=1)
+        with ProgressBar(desc="Loading weights", total=size, **style) as bar:
             for file in files:
-                for name, tensor in read_tensors(file):
+                for name, tensor in read_tensors(file, needs_values):
                     yield name, tensor
                     bar.update(tensor.nbytes)
 
@@ -86,39 +94,55 @@ class Checkpoint:
     def _tokenizer_folder(self, tokenizer: str | None) -> Path:
         if tokenizer is None or tokenizer == self.hub_name:
             return self.folder
-        folder = Path(tokenizer).expanduser()
-        return folder if folder.is_dir() else _download(tokenizer, None, _SMALL_FILES)
+        folder = local_path("tokenizer", tokenizer)
+        if folder.is_dir():
+            return folder
+        return hub.download(tokenizer, None, TOKENIZER_FILES, quiet=True)
 
     def _weight_files(self) -> list[Path]:
         names = [_WEIGHTS]
-        if not (self.folder / _WEIGHTS).is_file():
-            index = read_json(self.folder / _INDEX)
-            if index:
-                names = sorted(set(index.get("weight_map", {}).values()))
+        if not (self.folder / _WEIGHTS).is_file() and (self.folder / _INDEX).is_file():
+            index = read_json(self.folder / _INDEX, {"weight_map": dict_of(string)})
+            names = sorted(set(index.get("weight_map", {}).values()))
+            if not names:
+                raise ValueError(f"{self.folder / _INDEX}: weight_map must name the weights' files")
         files = [self.folder / name for name in names]
-        if self.hub_name and not all(file.is_file() for file in files):
-            # A snapshot's folder is named after its commit, so the weights match the config.
-            _download(self.hub_name, self.folder.name, names)
+        if not all(file.is_file() for file in files):
+            self._fetch(names)
         for file in files:
             if not file.is_file():
-                raise ValueError(
-                    f"{self.hub_name or self.folder} has no {file.name}; "
-                    "weights are read from safetensors files only"
-                )
+                advice = _NO_PICKLES if file.name == _WEIGHTS else f"{_INDEX} lists it"
+                raise ValueError(f"{self.hub_name or self.folder} has no {file.name}; {advice}")
         return files
 
+    def _fetch(self, patterns: list[str]) -> None:
+        if self.hub_name:
+            # A snapshot's folder is named after its commit, so the weights match the config.
+            hub.download(self.hub_name, self.folder.name, patterns, quiet=False)
 
-def read_tensors(file: Path) -> Iterator[tuple[str, np.ndarray]]:
+
+def read_tensors(
+    file: Path, needs_values: NeedsValues = _always
+) -> Iterator[tuple[str, np.ndarray]]:
+    """A tensor whose values are not needed comes as zeros that take no memory."""
     try:
         with safe_open(file, framework="numpy") as stored:
             for name in stored.keys():  # noqa: SIM118  (not a dict)
-                dtype = stored.get_slice(name).get_dtype()
+                header = stored.get_slice(name)
+                dtype = header.get_dtype()
                 # NumPy has no name for these, so safetensors could not hand them over.
                 if dtype.startswith(("F4", "F6_", "F8")):
                     raise ValueError(f"tensor {name!r} is {dtype}; quantization is not supported")
-                yield name, stored.get_tensor(name)
+                if dtype in _FLOATS and not needs_values(name):
+                    yield name, np.broadcast_to(np.zeros((), _FLOATS[dtype]), header.get_shape())
+                else:
+                    yield name, stored.get_tensor(name)
     except SafetensorError as error:
+        if file.suffix in _PICKLES:
+            raise ValueError(f"{file} is not a safetensors file; {_NO_PICKLES}") from None
         raise ValueError(f"{file} is damaged ({error}); download or save it again") from None
+    except OSError as error:
+        raise ValueError(f"{file} cannot be read ({error})") from None
 
 
 def _read_files(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
@@ -128,35 +152,3 @@ def _read_files(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
             if file.is_file():
                 contents[file.relative_to(folder).as_posix()] = file.read_bytes()
     return contents
-
-
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(
-            snapshot_download(
-                name,
-                revision=revision,
-                allow_patterns=patterns,
-                ignore_patterns="*/*.json",  # Named chat templates do lie in a folder.
-                tqdm_class=_NoBar if patterns is _SMALL_FILES else None,
-            )
-        )
-    except (OSError, ValueError) as error:
-        at = f" at revision={revision!r}" if revision else ""
-        raise ValueError(
-            f"model={name!r} is not a folder, and could not be fetched from the Hugging Face "
-            f"hub{at}. Check the name, the network and, for a gated model, HF_TOKEN.\n{error}"
-        ) from error
-
-
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    defaults = {
-        ours: generation[theirs]
-        for theirs, ours in _SAMPLING_NAMES.items()
-        if generation.get(theirs) is not None
-    }
-    if generation.get("do_sample") is False:
-        defaults["temperature"] = 0.0
-    return defaults

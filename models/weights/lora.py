@@ -1,7 +1,6 @@
 """A PEFT LoRA adapter, as changes to tensors under their Hugging Face names."""
 
 import math
-import numbers
 import os
 import re
 from collections.abc import Mapping
@@ -12,8 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from jaxserve.files import read_json
+from jaxserve.models.weights import arrays
+from jaxserve.models.weights.blueprint import HEAD, Blueprint, published_name, unwrapped
 from jaxserve.models.weights.checkpoint import read_tensors
+from jaxserve.models.weights.reader import Reader
+from jaxserve.settings_files import (
+    Fields,
+    checked,
+    dict_of,
+    flag,
+    naming,
+    number,
+    optional,
+    read_json,
+)
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -33,6 +44,16 @@ _UNSUPPORTED = (
     "arrow_config",
     "use_bdlora",
 )
+_FIELDS: Fields = {
+    "lora_alpha": number(),
+    "alpha_pattern": optional(dict_of(number())),
+    "use_rslora": optional(flag),
+    "use_dora": optional(flag),
+    "use_qalora": optional(flag),
+    "lora_bias": optional(flag),
+    "fan_in_fan_out": optional(flag),
+    "ensure_weight_tying": optional(flag),
+}
 # These start an adapter as a part of the base weight, and leave only the rest in the base.
 _SPLITTING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _ADVICE = "merge the adapter in the trainer, and give the result to load_weights"
@@ -61,41 +82,91 @@ class LowRank:
         return merged
 
 
-def read_adapter(folder: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """The tensors and the config that PEFT's `save_pretrained` wrote."""
-    for file in (CONFIG_FILE, WEIGHTS_FILE):
-        if not (folder / file).is_file():
-            raise ValueError(f"adapter={str(folder)!r} has no {file}; save it with PEFT")
-    return dict(read_tensors(folder / WEIGHTS_FILE)), read_json(folder / CONFIG_FILE)
+@dataclass
+class Change:
+    """What an adapter does to one weight. PEFT saves both parts for an adapted `lm_head`."""
+
+    replacement: np.ndarray | None = None
+    low_rank: LowRank | None = None
+
+    def applied_to(self, base: np.ndarray) -> np.ndarray:
+        start = base if self.replacement is None else self.replacement
+        return start if self.low_rank is None else self.low_rank.added_to(start)
+
+
+def read_adapter(folder: Path, blueprint: Blueprint) -> dict[str, Change]:
+    """The changes of the adapter that PEFT's `save_pretrained` wrote."""
+    if not (folder / CONFIG_FILE).is_file():
+        raise ValueError(f"adapter={str(folder)!r} has no {CONFIG_FILE}; save it with PEFT")
+    if not (folder / WEIGHTS_FILE).is_file():
+        raise ValueError(
+            f"adapter={str(folder)!r} has no {WEIGHTS_FILE}; to convert an adapter_model.bin, "
+            "load it with PEFT and write it with save_pretrained"
+        )
+    config = read_json(folder / CONFIG_FILE)
+    tensors = dict(read_tensors(folder / WEIGHTS_FILE))
+    return changes(tensors, config, blueprint, source=folder / CONFIG_FILE)
 
 
 def changes(
-    tensors: Mapping[str, np.ndarray], config: Mapping[str, Any], tied_embeddings: bool
-) -> dict[str, LowRank | np.ndarray]:
-    """By weight: what to add to it or, for a module that was trained in full, its new value."""
-    _check_supported(config)
-    found: dict[str, LowRank | np.ndarray] = {}
-    factors: dict[str, dict[str, np.ndarray]] = {}
-    for stored_name, tensor in tensors.items():
-        name = _WRAPPERS.sub("", stored_name)
-        match = _FACTOR.fullmatch(name)
-        if match:
-            sides = factors.setdefault(match["module"], {})
-            if match["side"] in sides:
-                raise ValueError(f"tensor {stored_name!r} is of a second adapter; give only one")
-            sides[match["side"]] = tensor
-        elif ".lora_" in name:
-            raise ValueError(f"tensor {stored_name!r} is not LoRA on a linear layer; {_ADVICE}")
-        else:
-            found[name] = tensor
+    tensors: Mapping[str, Any],
+    config: Mapping[str, Any],
+    blueprint: Blueprint,
+    source: Path | str = "config",  # of the config, for errors
+) -> dict[str, Change]:
+    """By the published name of each weight that the adapter changes."""
+    with naming(source):
+        config = checked(config, _FIELDS)
+        _check_supported(config)
+    whole, factors = _sorted_out(tensors, blueprint)
+    if blueprint.config.tied_embeddings:
+        _check_tied(whole, factors, config, blueprint)
+    found: dict[str, Change] = {}
+    for entry in Reader(blueprint).read(whole.items()):
+        found[entry.part.name] = Change(replacement=entry.tensor)
     for module, sides in factors.items():
-        found[f"{module}.weight"] = _low_rank(module, sides, config)
-    if tied_embeddings:
-        _keep_tied(found, config)
+        low_rank = _low_rank(module, sides, config)
+        _, part = blueprint.place(f"{module}.weight", low_rank.shape)
+        found.setdefault(part.name, Change()).low_rank = low_rank
+    if not found:
+        raise ValueError("the adapter has no tensors; merge_lora(None) restores the base model")
     return found
 
 
+def _sorted_out(
+    tensors: Mapping[str, Any], blueprint: Blueprint
+) -> tuple[dict[str, np.ndarray], dict[str, dict[str, np.ndarray]]]:
+    """The whole tensors by name, and each module's factors by side, in float32 on the host."""
+    whole: dict[str, np.ndarray] = {}
+    factors: dict[str, dict[str, np.ndarray]] = {}
+    for stored_name, stored in tensors.items():
+        if not isinstance(stored_name, str):
+            raise ValueError(f"the adapter's tensors must have names, not {stored_name!r}")
+        name = _WRAPPERS.sub("", unwrapped(stored_name))
+        if blueprint.ignores(name):
+            continue
+        arrays.check(stored_name, stored)
+        tensor = arrays.to_host(stored, np.dtype(np.float32))
+        match = _FACTOR.fullmatch(name)
+        if match:
+            first = factors.setdefault(match["module"], {}).setdefault(match["side"], tensor)
+        elif ".lora_" in name:
+            raise ValueError(f"tensor {stored_name!r} is not LoRA on a linear layer; {_ADVICE}")
+        else:
+            first = whole.setdefault(published_name(name), tensor)
+        if first is not tensor and (match or not np.array_equal(first, tensor)):
+            raise ValueError(f"tensor {stored_name!r} is of a second adapter; give only one")
+    return whole, factors
+
+
 def _check_supported(config: Mapping[str, Any]) -> None:
+    if "lora_alpha" not in config:
+        raise ValueError("the adapter's lora_alpha is missing")
+    for pattern in config.get("alpha_pattern") or ():
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"alpha_pattern has {pattern!r}, a bad regex: {error}") from None
     kind = config.get("peft_type", "LORA")
     if kind != "LORA":
         raise ValueError(f"the adapter's peft_type is {kind!r}, not LORA; {_ADVICE}")
@@ -121,12 +192,18 @@ def _low_rank(module: str, sides: Mapping[str, np.ndarray], config: Mapping[str,
     return LowRank(scale * b.astype(np.float32), a.astype(np.float32))
 
 
-def _keep_tied(found: dict[str, Any], config: Mapping[str, Any]) -> None:
+def _check_tied(
+    whole: Mapping[str, np.ndarray],
+    factors: Mapping[str, object],
+    config: Mapping[str, Any],
+    blueprint: Blueprint,
+) -> None:
     """Refuses an adapter that unties the head. PEFT does so when it trains the embedding."""
-    table = next((x for name, x in found.items() if name.endswith("embed_tokens.weight")), None)
-    head = found.pop("lm_head.weight", None)
-    if head is not None:
-        is_untied = table is None or not np.array_equal(head, table)
+    table = whole.get(blueprint.embedding_name)
+    if any(blueprint.is_tied(f"{module}.weight") for module in factors):
+        is_untied = True
+    elif HEAD in whole:
+        is_untied = table is None or not np.array_equal(whole[HEAD], table)
     else:
         unties = config.get("modules_to_save") and not config.get("ensure_weight_tying")
         is_untied = table is not None and bool(unties)
@@ -138,11 +215,7 @@ def _keep_tied(found: dict[str, Any], config: Mapping[str, Any]) -> None:
 
 
 def _alpha(module: str, config: Mapping[str, Any]) -> float:
-    alpha = config.get("lora_alpha")
-    for ending, special in (config.get("alpha_pattern") or {}).items():
+    for ending, alpha in (config.get("alpha_pattern") or {}).items():
         if re.fullmatch(rf"(.*\.)?({ending})", module):
-            alpha = special
-            break
-    if not isinstance(alpha, numbers.Real) or not math.isfinite(alpha):
-        raise ValueError(f"the adapter's lora_alpha must be a number, not {alpha!r}")
-    return float(alpha)
+            return alpha
+    return config["lora_alpha"]

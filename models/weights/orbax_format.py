@@ -1,6 +1,6 @@
 """Checkpoints in orbax's format.
 
-    jaxserve.json    {"format": 1, "weights": "weights-3"}
+    jaxserve.json    {"format": 1, "weights": "weights-3", "checksums": {name: CRC-32}}
     weights-3/       an orbax pytree: one flat dict from Hugging Face's names to its tensors
     config.json, the tokenizer's files, and the other settings, as in a Hugging Face folder
 
@@ -12,12 +12,15 @@ import math
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+
+from jaxserve.settings_files import dict_of, integer, optional, read_json, string
 
 FORMAT = 1
 MANIFEST = "jaxserve.json"
@@ -33,7 +36,8 @@ def is_orbax(folder: Path) -> bool:
 def check_target(folder: Path, config: bytes) -> None:
     """Refuses a folder that holds anything but an earlier save of the same model."""
     if is_orbax(folder):
-        if _read_manifest(folder) and _parsed(folder / "config.json") != json.loads(config):
+        is_saved = _read_manifest(folder).get("weights") is not None
+        if is_saved and read_json(folder / "config.json") != json.loads(config):
             raise ValueError(f"{folder} holds a model with another config.json; use a new folder")
     elif folder.exists() and not _is_empty(folder):
         raise ValueError(f"{folder} exists and is not a jaxserve checkpoint; use a new folder")
@@ -49,14 +53,15 @@ def save(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, np.ndar
     check_target(folder, files["config.json"])
     if not is_orbax(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        _write_manifest(folder, None)  # marks the folder as ours, should this save be cut short
+        _write_manifest(folder, None, {})  # marks the folder as ours, should the save be cut short
     earlier = _earlier_saves(folder)
     name = f"weights-{max(earlier.values(), default=0) + 1}"
     with _checkpointer() as checkpointer:
         checkpointer.save((folder / name).absolute(), dict(tensors))
     for file, content in files.items():
         _replace(folder / file, content)
-    _write_manifest(folder, name)
+    checksums = {key: _checksum(tensor) for key, tensor in tensors.items()}
+    _write_manifest(folder, name, checksums)
     for path in earlier:
         shutil.rmtree(path, ignore_errors=True)
 
@@ -71,14 +76,42 @@ def _earlier_saves(folder: Path) -> dict[Path, int]:
     return saves
 
 
-def tensors(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
-    """Each stored tensor with its name, about a gigabyte of them in memory at a time."""
-    import orbax.checkpoint as ocp
-
-    name = _read_manifest(folder)
+def weights_folder(folder: Path) -> Path:
+    name = _read_manifest(folder).get("weights")
     if name is None:
         raise ValueError(f"the first save to {folder} was interrupted; save it again")
-    path = (folder / name).absolute()
+    return (folder / name).absolute()
+
+
+def tensors(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """Each stored tensor with its name, once it has matched its checksum."""
+    path = weights_folder(folder)
+    checksums = _read_manifest(folder).get("checksums")
+    if checksums is None:  # The format does not require them.
+        yield from _restore(path)
+        return
+    for name, tensor in _restore(path):
+        if checksums.pop(name, None) != _checksum(tensor):
+            raise _damaged(path, f"tensor {name!r} does not match its checksum in {MANIFEST}")
+        yield name, tensor
+    if checksums:
+        raise _damaged(path, f"it lacks tensor {min(checksums)!r}")
+
+
+def _checksum(tensor: np.ndarray) -> int:
+    """The CRC-32 of the dtype, the shape and the bytes."""
+    layout = zlib.crc32(f"{tensor.dtype.name}{list(tensor.shape)}".encode())
+    return zlib.crc32(tensor.ravel().view(np.uint8).data, layout)
+
+
+def _damaged(path: Path, reason: object) -> ValueError:
+    return ValueError(f"{path} is damaged ({reason}); copy or save it again")
+
+
+def _restore(path: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """Holds about a gigabyte of tensors in memory at a time."""
+    import orbax.checkpoint as ocp
+
     try:
         with _checkpointer() as checkpointer:
             for batch in _batches(checkpointer.metadata(path).item_metadata.tree):
@@ -86,7 +119,7 @@ def tensors(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
                 wanted = ocp.args.PyTreeRestore(batch, as_numpy, partial_restore=True)
                 yield from checkpointer.restore(path, wanted).items()
     except Exception as error:  # orbax raises a bare Exception for a damaged array
-        raise ValueError(f"{path} is damaged ({error}); copy or save it again") from error
+        raise _damaged(path, error) from error
 
 
 def _batches(stored: Mapping[str, Any]) -> Iterator[dict[str, jax.ShapeDtypeStruct]]:
@@ -113,31 +146,28 @@ def _checkpointer() -> Any:
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
-def _read_manifest(folder: Path) -> str | None:
-    """The name of the folder with the weights, unless no save has been completed."""
-    manifest = _parsed(folder / MANIFEST)
-    if not isinstance(manifest, dict) or "format" not in manifest:
-        raise ValueError(f"{folder / MANIFEST} is damaged; copy or save the checkpoint again")
-    if manifest["format"] != FORMAT:
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    """Its "weights" is None until a save has been completed."""
+    file = folder / MANIFEST
+    # The number comes first, since another format's fields may have other types.
+    version = read_json(file, {"format": integer()}).get("format")
+    if version is None:
+        raise _damaged(file, "it has no format")
+    if version != FORMAT:
         raise ValueError(
-            f"{folder} is in format {manifest['format']!r}, but this jaxserve reads format "
-            f"{FORMAT}; upgrade jaxserve"
+            f"{folder} is in format {version}, but this jaxserve reads format {FORMAT}; "
+            "upgrade jaxserve"
         )
+    manifest = read_json(file, {"weights": optional(string), "checksums": dict_of(integer())})
     name = manifest.get("weights")
-    if name is not None and not _WEIGHTS.fullmatch(str(name)):
-        raise ValueError(f"{folder / MANIFEST} names {name!r}, which is not a weights-N folder")
-    return name
+    if name is not None and not _WEIGHTS.fullmatch(name):
+        raise ValueError(f"{file}: weights must name a weights-N folder; got {name!r}")
+    return manifest
 
 
-def _write_manifest(folder: Path, weights: str | None) -> None:
-    _replace(folder / MANIFEST, json.dumps({"format": FORMAT, "weights": weights}).encode())
-
-
-def _parsed(file: Path) -> Any:
-    try:
-        return json.loads(file.read_bytes())
-    except (OSError, ValueError):
-        return None
+def _write_manifest(folder: Path, weights: str | None, checksums: Mapping[str, int]) -> None:
+    manifest = {"format": FORMAT, "weights": weights, "checksums": checksums}
+    _replace(folder / MANIFEST, json.dumps(manifest, indent=2).encode())
 
 
 def _draft(file: Path) -> Path:

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxserve.models.context import Context
 from jaxserve.models.weights import blueprint as weights
+from jaxserve.models.weights import reader
 from jaxserve.models.weights.checkpoint import Checkpoint
 
 
@@ -19,7 +20,7 @@ def causal(qkv, cache):
 def load(model, dtype="float32"):
     checkpoint = Checkpoint.open(model)
     blueprint = weights.build(checkpoint.config, dtype)
-    return blueprint, weights.load(blueprint, checkpoint.tensors())
+    return blueprint, reader.load(blueprint, checkpoint.tensors())
 
 
 def forward(decoder, tokens):

@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jaxserve.models.weights import blueprint as weights
+from jaxserve.models.weights import reader
 from jaxserve.models.weights.checkpoint import Checkpoint
 from tests.models import dense
 from tests.tiny import edit_json, make_checkpoint, reference_model
@@ -65,16 +66,16 @@ def test_a_weight_reaches_the_device_before_the_next_is_read(blueprint, tensors)
             counts.append(len(jax.live_arrays()) - before)
             yield item
 
-    leaves = weights.load(blueprint, watched())
+    leaves = reader.load(blueprint, watched())
     assert counts[-1] >= len(leaves) - 1
 
 
 def test_a_tied_model_may_store_its_table_under_either_name_or_both(blueprint, tensors):
     spare = {"lm_head.weight": tensors[EMBEDDING], "model.rotary_emb.inv_freq": np.ones(8)}
     both = spare | tensors
-    assert_holds(blueprint, weights.load(blueprint, both.items()), tensors)
+    assert_holds(blueprint, reader.load(blueprint, both.items()), tensors)
     del both[EMBEDDING]
-    assert_holds(blueprint, weights.load(blueprint, both.items()), tensors)
+    assert_holds(blueprint, reader.load(blueprint, both.items()), tensors)
 
 
 def test_an_untied_model_needs_its_output_layer(folder):
@@ -96,7 +97,7 @@ def test_an_untied_model_needs_its_output_layer(folder):
 )
 def test_a_bad_tensor_is_named(blueprint, tensors, spoil, message):
     with pytest.raises(ValueError, match=message):
-        weights.load(blueprint, spoil(tensors))
+        reader.load(blueprint, spoil(tensors))
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])

@@ -22,7 +22,7 @@ def test_waking_gives_the_same_answer_from_empty_pages(either_llm):
     before = run(llm)
     for _ in range(2):
         llm.sleep()
-        llm.sleep(2)  # Sleeping twice does nothing, so the weights stay parked.
+        llm.sleep()  # Sleeping twice does nothing.
         assert llm.is_sleeping()
         with pytest.raises(EngineAsleepError, match="wake_up"):
             run(llm)

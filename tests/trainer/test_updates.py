@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from jaxserve import LLM, EngineAsleepError, SamplingParams
-from jaxserve.runtime import tensors as foreign
+from jaxserve.models.weights import arrays as foreign
 from jaxserve.runtime.programs.weights import weight_programs
 from tests.engines import ROOMY, assert_clean, id_prompt
 from tests.tiny import make_checkpoint, reference_model

@@ -4,14 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import jax
 import numpy as np
 
 _POINTER_ATTRIBUTE_MEMPOOL_HANDLE = 17
 _MEMPOOL_ATTR_RELEASE_THRESHOLD = 4
+
+
+@functools.cache
+def driver_version() -> str:
+    """The CUDA version that the driver supports and, where the system shows it, its own."""
+    cuda = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(cuda))
+    release = ""
+    with contextlib.suppress(OSError):
+        release = Path("/sys/module/nvidia/version").read_text()
+    return f"{cuda.value} {release}"
 
 
 class Cards:
@@ -41,7 +54,8 @@ class Cards:
 class Card:
     def __init__(self, device: jax.Device) -> None:
         self._driver = ctypes.CDLL("libcuda.so.1")
-        self._device, self._handle = device, ctypes.c_int()
+        self._device = device
+        self._handle = ctypes.c_int()
         self._call("cuDeviceGet", ctypes.byref(self._handle), device.local_hardware_id)
         # The stream-ordered pool that JAX allocates from; null under any allocator but cuda_async.
         self._pool = ctypes.c_void_p()
@@ -65,7 +79,8 @@ class Card:
 
     def memory(self) -> tuple[int, int]:
         """Free and total bytes, by the driver's count."""
-        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        free = ctypes.c_size_t()
+        total = ctypes.c_size_t()
         with self._context():
             self._call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
         return free.value, total.value
@@ -112,5 +127,6 @@ class Card:
             self._call("cuDevicePrimaryCtxRelease_v2", self._handle)
 
     def _call(self, function: str, *arguments: object) -> None:
-        if status := getattr(self._driver, function)(*arguments):
+        status = getattr(self._driver, function)(*arguments)
+        if status:
             raise RuntimeError(f"the CUDA driver's {function} failed with error {status}")

@@ -20,7 +20,7 @@ from jax.sharding import Mesh
 
 from jaxserve.config import EngineConfig
 from jaxserve.ops.collectives import AXIS
-from jaxserve.runtime.devices.mesh import local_devices
+from jaxserve.runtime.devices.mesh import jax_option, local_devices, visible_cards
 
 log = logging.getLogger("jaxserve")
 
@@ -74,11 +74,9 @@ def deadline(config: EngineConfig, awaited: str) -> Iterator[None]:
 
 
 def _connect(config: EngineConfig) -> None:
-    rank, world, seconds = (
-        _number("RANK"),
-        _number("WORLD_SIZE"),
-        config.distributed_timeout_seconds,
-    )
+    rank = _number("RANK")
+    world = _number("WORLD_SIZE")
+    seconds = config.distributed_timeout_seconds
     _check_world(world, config.tensor_parallel_size)
     # Ranks on one host listen on loopback alone.
     one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(world)
@@ -88,10 +86,12 @@ def _connect(config: EngineConfig) -> None:
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     if rank == 0:
         _check_port(host if one_host else "", port)
-    # That service would swallow the SIGTERM with which a launcher stops its ranks.
-    jax.config.update("jax_enable_preemption_service", False)
     try:
-        with deadline(config, f"all {world} ranks to connect to {address}"):
+        with (
+            # That service would swallow the SIGTERM with which a launcher stops its ranks.
+            jax_option("jax_enable_preemption_service", False, unset=True),
+            deadline(config, f"all {world} ranks to connect to {address}"),
+        ):
             jax.distributed.initialize(
                 address,
                 world,
@@ -114,9 +114,9 @@ def _connect(config: EngineConfig) -> None:
 def _own_device(config: EngineConfig) -> jax.Device:
     if config.devices == "cpu":
         return local_devices("cpu")[0]
-    if not jax.distributed.is_initialized() and jax.config.values[_VISIBLE] == "all":
-        jax.config.update(_VISIBLE, str(_card(config)))
-    found = local_devices(config.devices)
+    is_chosen = jax.distributed.is_initialized() or jax.config.values[_VISIBLE] != "all"
+    with contextlib.nullcontext() if is_chosen else visible_cards([_card(config)]):
+        found = local_devices(config.devices)
     if len(found) == 1 or found[0].platform == "cpu":
         return found[0]
     return local_devices([_card(config)])[0]
@@ -143,7 +143,8 @@ def _check_port(host: str, port: int) -> None:
 
 
 def _variable(name: str) -> str:
-    if not (value := os.environ.get(name)):
+    value = os.environ.get(name)
+    if not value:
         raise ValueError(
             f"distributed_executor_backend='external_launcher' needs the variable {name}; "
             "start the program with torchrun, or set it"
@@ -152,7 +153,8 @@ def _variable(name: str) -> str:
 
 
 def _number(name: str) -> int:
-    if not (value := _variable(name)).isdecimal():
+    value = _variable(name)
+    if not value.isdecimal():
         raise ValueError(f"the variable {name} must be a number, not {value!r}")
     return int(value)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -74,20 +73,31 @@ def _start_up_settings(devices: str | Sequence[int] | None) -> Iterator[None]:
     If it has been started already, none of this has any effect.
     """
     with contextlib.ExitStack() as undo:
-
-        def configure(name: str, unset: str | None, value: str) -> None:
-            if jax.config.values[name] == unset:
-                jax.config.update(name, value)
-                undo.callback(jax.config.update, name, unset)
-
         for name in _ALLOCATOR.keys() - os.environ.keys():
             os.environ[name] = _ALLOCATOR[name]
             undo.callback(os.environ.pop, name, None)
         if devices == "cpu":
-            configure("jax_platforms", None, "cpu")
+            undo.enter_context(jax_option("jax_platforms", "cpu", unset=None))
         elif devices is not None and devices != "gpu":
-            configure("jax_cuda_visible_devices", "all", ",".join(map(str, devices)))
+            undo.enter_context(visible_cards(devices))
         yield
+
+
+def visible_cards(numbers: Sequence[int]) -> contextlib.AbstractContextManager[None]:
+    return jax_option("jax_cuda_visible_devices", ",".join(map(str, numbers)), unset="all")
+
+
+@contextlib.contextmanager
+def jax_option(name: str, value: object, unset: object) -> Iterator[None]:
+    """Sets an option of JAX for the block, unless the caller has chosen a value."""
+    if jax.config.values[name] != unset:
+        yield
+        return
+    try:
+        jax.config.update(name, value)
+        yield
+    finally:
+        jax.config.update(name, unset)
 
 
 def refuse_forked_child() -> None:
@@ -97,17 +107,3 @@ def refuse_forked_child() -> None:
             "an engine cannot be used or built in a child forked after JAX had started; "
             "start the child with multiprocessing's spawn method"
         )
-
-
-class EngineLock:
-    """A reentrant lock that a forked child is refused, since its holder may not exist there."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-
-    def __enter__(self) -> None:
-        refuse_forked_child()
-        self._lock.acquire()
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()

@@ -1,0 +1,20 @@
+"""Lets one thread at a time call an engine."""
+
+from __future__ import annotations
+
+import threading
+from contextlib import AbstractContextManager
+
+from jaxserve.runtime.devices.mesh import refuse_forked_child
+
+
+class EngineLock:
+    """A reentrant lock that a forked child is refused, since its holder may not exist there."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def held(self) -> AbstractContextManager[object]:
+        """The built-in lock itself: Ctrl-C could cut a Python `__exit__` off before its release."""
+        refuse_forked_child()
+        return self._lock

@@ -1,0 +1,42 @@
+"""Fetches a checkpoint's files from the Hugging Face hub, or finds them in its cache."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxserve.progress import ProgressBar
+
+log = logging.getLogger("jaxserve")
+
+
+class _NoBar(ProgressBar):
+    """For small files, which the hub would draw bars for even when it has them all."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options["disable"] = True
+        super().__init__(*args, **options)
+
+
+def download(name: str, revision: str | None, patterns: Sequence[str], quiet: bool) -> Path:
+    """The snapshot's folder. Offline it may lack files, so check for those that are needed."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=list(patterns),
+            ignore_patterns="*/*.json",  # Named chat templates do lie in a folder.
+            tqdm_class=_NoBar if quiet else None,
+        )
+    except (OSError, ValueError) as error:
+        folder = getattr(error, "snapshot_path", "")
+        if not folder:
+            at = f" at revision={revision!r}" if revision else ""
+            raise ValueError(
+                f"model={name!r} is not a folder, and could not be fetched from the Hugging Face "
+                f"hub{at}. Check the name, the network and, for a gated model, HF_TOKEN.\n{error}"
+            ) from error
+        log.warning("Going on with the files that are cached. %s", error)
+    return Path(folder)

@@ -1,0 +1,120 @@
+"""The one check of incoming tensors, for start-up, conversion, updates and adapters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxserve.models.sharding import to_devices
+from jaxserve.models.weights import arrays
+from jaxserve.models.weights.blueprint import HEAD, Blueprint
+from jaxserve.models.weights.layout import Part
+
+
+class Entry(NamedTuple):
+    """A tensor that has passed the checks, and its place."""
+
+    leaf: int
+    part: Part
+    tensor: Any
+    is_tied_head: bool  # It came as the output layer, and fills the embedding.
+
+
+class Reader:
+    """Reads one series of (name, tensor) pairs, and knows which weights it has seen."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        *,
+        allow_repeats: bool = False,  # whether a later tensor may replace one of the same name
+        # Whether the leaf, as last written, equals a tensor. For callers that write each entry as
+        # it comes: by the time of the next, the earlier tensor may have been freed or reused.
+        holds: Callable[[int, Any], bool] | None = None,
+    ) -> None:
+        self._blueprint = blueprint
+        self._allow_repeats = allow_repeats
+        self._holds = holds
+        self._seen: set[tuple[str, bool]] = set()  # each part's name, and `is_tied_head`
+        self._table: Any = None
+
+    def read(self, pairs: Iterable[Any]) -> Iterator[Entry]:
+        """Leaves out what fills nothing: computed buffers, value heads, a tied table's copy."""
+        for pair in pairs:
+            name, tensor = _unpacked(pair)
+            if self._blueprint.ignores(name):
+                continue
+            arrays.check(name, tensor)
+            leaf, part = self._blueprint.place(name, tensor.shape)
+            entry = Entry(leaf, part, tensor, self._blueprint.is_tied_head(name))
+            is_repeat = (part.name, entry.is_tied_head) in self._seen
+            if is_repeat and not self._allow_repeats:
+                raise ValueError(f"tensor {name!r} is in the checkpoint twice")
+            self._seen.add((part.name, entry.is_tied_head))
+            if not is_repeat and (part.name, not entry.is_tied_head) in self._seen:
+                self._check_tied(entry)
+                continue
+            can_keep = self._holds is None or isinstance(tensor, jax.Array)
+            if self._blueprint.is_tied(name):
+                self._table = tensor if can_keep else None
+            yield entry
+
+    @property
+    def saw_both_ends(self) -> bool:
+        """Whether a tied table has come under both of its names."""
+        table = self._blueprint.embedding_name
+        return {(table, False), (table, True)} <= self._seen
+
+    def missing(self) -> str:
+        """Lists the weights that have not come. Empty if they all have."""
+        seen = {name for name, _ in self._seen}
+        missing = [name for name in self._blueprint.parts if name not in seen]
+        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+        return ", ".join(missing[:5]) + more
+
+    def check_complete(self) -> None:
+        missing = self.missing()
+        if missing:
+            raise ValueError(f"the checkpoint lacks {missing}")
+
+    def _check_tied(self, entry: Entry) -> None:
+        if self._holds is None or self._table is entry.tensor:
+            is_equal = arrays.equal(self._table, entry.tensor, self._blueprint.dtype)
+        else:
+            is_equal = self._holds(entry.leaf, entry.tensor)
+        self._table = None
+        if not is_equal:
+            raise untied_error(self._blueprint)
+
+
+def untied_error(blueprint: Blueprint) -> ValueError:
+    return ValueError(
+        f"tensor {HEAD!r} differs from {blueprint.embedding_name!r} although tie_word_embeddings "
+        "is true; if it was trained apart, set that to false in config.json"
+    )
+
+
+def load(blueprint: Blueprint, tensors: Iterable[tuple[str, np.ndarray]]) -> list[jax.Array]:
+    """Fills every weight exactly once. A weight leaves the host as soon as its parts are in."""
+    unfinished: dict[int, np.ndarray] = {}
+    parts_left = [len(weight.parts) for weight in blueprint.weights]
+    leaves: dict[int, jax.Array] = {}
+    reader = Reader(blueprint, holds=lambda leaf, tensor: arrays.holds(leaves[leaf], tensor))
+    for leaf, part, tensor, _ in reader.read(tensors):
+        if leaf not in unfinished:
+            unfinished[leaf] = np.empty(blueprint.weights[leaf].shape, blueprint.dtype)
+        unfinished[leaf][part.index] = part.to_block(tensor)
+        parts_left[leaf] -= 1
+        if not parts_left[leaf]:
+            leaves[leaf] = to_devices(unfinished.pop(leaf), blueprint.shapes[leaf].sharding)
+    reader.check_complete()
+    return [leaves[leaf] for leaf in range(len(blueprint.weights))]
+
+
+def _unpacked(pair: Any) -> tuple[str, Any]:
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+        raise ValueError(f"weights must hold (name, tensor) pairs, not {type(pair).__name__}")
+    return pair[0], pair[1]
