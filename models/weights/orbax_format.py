@@ -7,7 +7,9 @@
 A save writes a new `weights-N` and then replaces `jaxserve.json`, which is atomic.
 """
 
+import contextlib
 import json
+import logging
 import math
 import os
 import re
@@ -110,10 +112,10 @@ def _damaged(path: Path, reason: object) -> ValueError:
 
 def _restore(path: Path) -> Iterator[tuple[str, np.ndarray]]:
     """Holds about a gigabyte of tensors in memory at a time."""
-    import orbax.checkpoint as ocp
-
     try:
         with _checkpointer() as checkpointer:
+            import orbax.checkpoint as ocp
+
             for batch in _batches(checkpointer.metadata(path).item_metadata.tree):
                 as_numpy = dict.fromkeys(batch, ocp.RestoreArgs(restore_type=np.ndarray))
                 wanted = ocp.args.PyTreeRestore(batch, as_numpy, partial_restore=True)
@@ -136,14 +138,30 @@ def _batches(stored: Mapping[str, Any]) -> Iterator[dict[str, jax.ShapeDtypeStru
         yield batch
 
 
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp
+@contextlib.contextmanager
+def _checkpointer() -> Iterator[Any]:
+    with _root_logger_kept():
+        import orbax.checkpoint as ocp
 
-    # This process alone: by default orbax would wait for every process of a distributed JAX.
-    me = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+        # This process alone: by default orbax would wait for every process of a distributed JAX.
+        me = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+            yield checkpointer
+
+
+@contextlib.contextmanager
+def _root_logger_kept() -> Iterator[None]:
+    """Orbax configures a root logger that has no handler, which voids a later `basicConfig`."""
+    placeholder = logging.StreamHandler()
+    placeholder.setLevel(logging.WARNING)
+    try:
+        if not logging.root.handlers:
+            logging.root.addHandler(placeholder)
+        yield
+    finally:
+        logging.root.removeHandler(placeholder)
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
