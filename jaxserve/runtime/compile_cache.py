@@ -33,7 +33,6 @@ _JAX_OPTIONS = (
     "jax_debug_nans",
     "jax_default_matmul_precision",
     "jax_default_prng_impl",
-    "jax_disable_most_optimizations",
     "jax_enable_x64",
     "jax_exec_time_optimization_effort",
     "jax_memory_fitting_effort",
@@ -71,6 +70,7 @@ class ExecutableCache:
             [library.__version__ for library in (jax, jaxlib, flax, np)],
             _source_digest(),
             os.environ.get("XLA_FLAGS"),
+            jax.config.values.get("jax_disable_most_optimizations"),
         )
         self._setting = repr(setting)
 
@@ -94,8 +94,8 @@ class ExecutableCache:
 
     def _entry(self, name: str) -> str:
         # Read at each call: a CPU compiles at first use, under the options of that moment.
-        values = jax.config.values
-        options = [values.get(option) for option in _JAX_OPTIONS]
+        # `jax.config.values` is not safe while another thread's import defines an option.
+        options = [getattr(jax.config, option, None) for option in _JAX_OPTIONS]
         digest = hashlib.sha256(f"{self._setting}{options}".encode()).hexdigest()
         return f"{name}-{digest[:32]}"
 
