@@ -20,7 +20,6 @@ from jaxserve.engine.updates import Adapter, Weights
 from jaxserve.errors import EngineDeadError
 from jaxserve.outputs import BeamSearchOutput, Metrics, RequestOutput, Stats
 from jaxserve.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
-from jaxserve.text.codec import Codec
 
 T = TypeVar("T")
 
@@ -104,11 +103,6 @@ class AsyncLLM(EngineInfo):
         params = SamplingParams(seed=0)
         (request,) = await asyncio.to_thread(self._engine.prepare, [prompt], [params])
         return request.prompt.tokens.tolist()
-
-    @property
-    def codec(self) -> Codec | None:
-        """The engine's own tokenizer, which needs no transformers and which any thread may use."""
-        return self._engine.codec
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends every running request with this id, or these, with finish_reason "abort"."""

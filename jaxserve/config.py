@@ -17,6 +17,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "logprobs_mode": ("raw_logprobs", "temperature_logprobs", "processed_logprobs"),
     "distributed_executor_backend": ("external_launcher",),
     "attention_kernel": ("auto", "hopper", "ampere", "xla"),
+    "reasoning_parser": ("auto", "none", "qwen3", "deepseek_r1", "mistral"),
 }
 _RANGES = {
     "max_model_len": (1, 2**24),
@@ -87,6 +88,7 @@ class EngineConfig:
         None, "most tokens that a sequence draws in a step; a step draws one, so any value holds"
     )
     async_scheduling: bool = _option(True, "plan the next step while the device runs this one")
+    reasoning_parser: str = _option("auto", "the markers of reasoning; auto asks the tokenizer")
 
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> EngineConfig:

@@ -19,4 +19,4 @@ class TokensPrompt(_Extras):
     prompt: NotRequired[str]  # only passed through to the output
 
 
-PromptType = str | TextPrompt | TokensPrompt
+PromptType = str | Sequence[int] | TextPrompt | TokensPrompt

@@ -21,6 +21,7 @@ from jaxserve.llm_engine import LLMEngine
 from jaxserve.outputs import BeamSearchOutput, ContinuationScore, RequestOutput, Stats
 from jaxserve.progress import ProgressBar
 from jaxserve.sampling_params import BeamSearchParams, SamplingParams
+from jaxserve.validation import in_one_order
 
 log = logging.getLogger("jaxserve")
 
@@ -59,14 +60,15 @@ class LLM(EngineInfo):
         use_tqdm: bool = True,
         *,
         tools: list[dict[str, Any]] | None = None,
-        chat_template: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         mm_processor_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation (a list of messages), or a list of them."""
-        many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
+        first = messages[0] if isinstance(messages, list | tuple) and messages else None
+        many = isinstance(first, list | tuple)
         prompts: list[Any] = []
         for conversation in messages if many else [messages]:
             prompt = self._engine.intake.chat_prompt(
@@ -76,8 +78,8 @@ class LLM(EngineInfo):
                 chat_template_kwargs=chat_template_kwargs,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
+                mm_processor_kwargs=mm_processor_kwargs,
             )
-            prompt["mm_processor_kwargs"] = mm_processor_kwargs
             prompts.append(prompt)
         return self.generate(prompts, sampling_params, use_tqdm)
 
@@ -208,7 +210,9 @@ def _listed(field: str, prompts: Any) -> list[Any]:
     if isinstance(prompts, str | Mapping):
         return [prompts]
     try:
-        return list(prompts)
+        listed = in_one_order(prompts)
     except TypeError:
         kind = type(prompts).__name__
         raise ValueError(f"{field} must be a prompt or a list of prompts, not {kind}") from None
+    is_one_of_ids = listed and (isinstance(listed[0], int) or getattr(listed[0], "ndim", None) == 0)
+    return [prompts] if is_one_of_ids else listed

@@ -29,6 +29,7 @@ class StructuredOutputsParams:
     json_object: bool | None = None
     regex: str | None = None
     choice: list[str] | None = None
+    grammar: str | None = None  # in Lark or GBNF
 
 
 @dataclass(kw_only=True)
@@ -56,6 +57,7 @@ class SamplingParams:
     bad_words: list[str] | None = None
     logits_processors: list[LogitsProcessor] | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: int | None = None  # most tokens of reasoning; -1 is any number
 
     logprobs: int | None = None  # 0 reports the sampled token only
     prompt_logprobs: int | None = None

@@ -11,7 +11,7 @@ import functools
 import json
 import reprlib
 import struct
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -38,7 +38,7 @@ GREEDY_BELOW = 1e-5
 
 _INTEGERS = (int, np.integer)
 _NUMBERS = (int, float, np.integer, np.floating)
-_LISTS = (list, tuple, set, frozenset, range)
+_NOT_LISTS = (str, bytes, bytearray, Mapping)
 
 
 def check_sampling(params: SamplingParams, vocab_size: int, max_logprobs: int) -> SamplingParams:
@@ -70,7 +70,8 @@ def check_sampling(params: SamplingParams, vocab_size: int, max_logprobs: int) -
         allowed_token_ids=_allowed_token_ids(params.allowed_token_ids, vocab_size),
         bad_words=_phrases("bad_words", params.bad_words, MAX_BAD_WORDS),
         logits_processors=_logits_processors(params.logits_processors),
-        structured_outputs=_structured_outputs(params.structured_outputs),
+        structured_outputs=check_structured_outputs(params.structured_outputs),
+        thinking_token_budget=_thinking_budget(params.thinking_token_budget),
         logprobs=_optional_count("logprobs", params.logprobs, max_logprobs),
         prompt_logprobs=_optional_count("prompt_logprobs", params.prompt_logprobs, max_logprobs),
         detokenize=_flag("detokenize", params.detokenize),
@@ -112,27 +113,41 @@ def check_beam(params: BeamSearchParams) -> BeamSearchParams:
 
 
 def check_token_ids(field: str, ids: Any, vocab_size: int) -> np.ndarray:
-    """`ids`, a flat list, tuple or array that may be empty, as a fresh int32 array."""
-    if isinstance(ids, _LISTS):
-        # NumPy would quietly turn True into 1 and 2.5 into 2.
-        for kind in set(map(type, ids)):
-            if kind is bool or not issubclass(kind, _INTEGERS):
-                _refuse(field, next(i for i in ids if type(i) is kind), "made of integer token ids")
-        try:
-            # For a long list, struct is several times as fast as NumPy's own conversion.
-            array = np.frombuffer(struct.pack(f"{len(ids)}q", *ids), np.int64)
-        except struct.error:
-            array = np.array(list(ids), object)
-    elif hasattr(ids, "__array__"):
-        array = np.asarray(ids)
+    """`ids`, any flat sequence or array of integers that may be empty, as a fresh int32 array."""
+    if isinstance(ids, np.ndarray) and ids.dtype != object:
+        array = ids
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             _refuse(field, ids, "a one-dimensional array of integer token ids")
     else:
-        _refuse(field, ids, "a list of token ids")
+        array = _integer_array(field, ids)
     if array.size and (array.min() < 0 or array.max() >= vocab_size):
         outside = int(array[(array < 0) | (array >= vocab_size)][0])
         _refuse(field, outside, f"made of token ids from 0 to {vocab_size - 1}")
     return array.astype(np.int32)
+
+
+def _integer_array(field: str, given: Any) -> np.ndarray:
+    ids = _on_host(given)
+    if not _is_list(ids):
+        _refuse(field, given, "a list of token ids")
+    if set(map(type, ids)) - {int}:
+        ids = [_on_host(token) for token in ids]
+        for token in ids:
+            # NumPy would quietly turn True into 1 and 2.5 into 2.
+            if isinstance(token, bool) or not isinstance(token, int):
+                _refuse(field, token, "made of integer token ids")
+    try:
+        # For a long list, struct is several times as fast as NumPy's own conversion.
+        return np.frombuffer(struct.pack(f"{len(ids)}q", *ids), np.int64)
+    except struct.error:
+        return np.array(list(ids), object)
+
+
+def _on_host(value: Any) -> Any:
+    """An array or a scalar of any library, on any device, as Python's own values."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return np.asarray(value).tolist() if hasattr(value, "__array__") else value
 
 
 def check_text(field: str, text: Any) -> str:
@@ -144,6 +159,11 @@ def check_text(field: str, text: Any) -> str:
     except UnicodeEncodeError as error:
         _refuse(field, text[error.start], "valid Unicode, without lone surrogates")
     return str(text)
+
+
+def in_one_order(values: Iterable[Any]) -> list[Any]:
+    """A list. A set is sorted, since its order differs between the processes of a rank group."""
+    return sorted(values, key=repr) if isinstance(values, set | frozenset) else list(values)
 
 
 def _refuse(field: str, value: Any, wanted: str) -> NoReturn:
@@ -189,10 +209,15 @@ def _number(field: str, value: Any, low: float, high: float) -> float:
 def _list(field: str, values: Any, limit: int) -> list[Any]:
     if values is None:
         return []
-    if not isinstance(values, _LISTS):
+    if not _is_list(values):
         _refuse(field, values, "a list")
     _check_count(field, len(values), limit)
-    return list(values)
+    return in_one_order(values)
+
+
+def _is_list(values: Any) -> bool:
+    is_scalar = getattr(values, "ndim", None) == 0
+    return isinstance(values, Collection) and not isinstance(values, _NOT_LISTS) and not is_scalar
 
 
 def _check_count(field: str, count: int, limit: int) -> None:
@@ -212,6 +237,10 @@ def _output_kind(value: Any) -> RequestOutputKind:
     if not is_integer or not 0 <= value < len(RequestOutputKind):
         _refuse("output_kind", value, "RequestOutputKind.CUMULATIVE, DELTA or FINAL_ONLY")
     return RequestOutputKind(int(value))
+
+
+def _thinking_budget(value: Any) -> int | None:
+    return None if value is None else _integer("thinking_token_budget", value, -1, MAX_TOKENS)
 
 
 def _seed(value: Any) -> int | None:
@@ -269,6 +298,8 @@ def _logit_bias(biases: Any, vocab_size: int) -> dict[int, float]:
 
 
 def _logits_processors(values: Any) -> list[Any]:
+    if isinstance(values, set | frozenset) and len(values) > 1:
+        _refuse("logits_processors", values, "a list, since they run in order")
     processors = _list("logits_processors", values, 64)
     for processor in processors:
         if not callable(processor):
@@ -276,7 +307,7 @@ def _logits_processors(values: Any) -> list[Any]:
     return processors
 
 
-def _structured_outputs(params: Any) -> StructuredOutputsParams | None:
+def check_structured_outputs(params: Any) -> StructuredOutputsParams | None:
     if params is None:
         return None
     _check_fields("structured_outputs", params, StructuredOutputsParams)
@@ -284,7 +315,8 @@ def _structured_outputs(params: Any) -> StructuredOutputsParams | None:
     if params.json_object is not None and not _flag("json_object", params.json_object):
         given.remove("json_object")
     if len(given) != 1:
-        _refuse("structured_outputs", given, "exactly one of json, json_object, regex and choice")
+        forms = "json, json_object, regex, choice and grammar"
+        _refuse("structured_outputs", given, f"exactly one of {forms}")
     field = f"structured_outputs.{given[0]}"
     match given[0]:
         case "json":
@@ -293,6 +325,9 @@ def _structured_outputs(params: Any) -> StructuredOutputsParams | None:
         case "regex":
             source = check_text(field, params.regex)
             checked = StructuredOutputsParams(regex=source)
+        case "grammar":
+            source = check_text(field, params.grammar)
+            checked = StructuredOutputsParams(grammar=source)
         case "choice":
             choices = [check_text(field, c) for c in _list(field, params.choice, MAX_GRAMMAR_CHARS)]
             if not choices:

@@ -43,14 +43,14 @@ async def load_images(
         data = await read_url(_url(part), settings)
         image = await asyncio.to_thread(read_image, data, min(max_pixels, pixels_left))
         pixels_left -= image.width * image.height
-        part.clear()
+        given = part.pop("image_url")
+        if isinstance(given, dict):  # options beside the URL count as those of the part
+            part.update({key: value for key, value in given.items() if key != "url"})
         part.update(type="image", image=image)
 
 
 def _url(part: dict[str, Any]) -> str:
     match part.get("image_url"):
-        case {"detail": detail} if detail not in (None, "auto", "high"):
-            raise ValueError('image_url.detail must be "auto" or "high"; send a smaller image')
         case str(url) | {"url": str(url)}:
             return url
     raise ValueError('image_url must be {"url": "..."}')

@@ -12,7 +12,7 @@ from jaxserve.sampling_params import (
     StructuredOutputsParams,
 )
 from jaxserve.server.protocol import ChatBody, CompletionBody, GenerationBody
-from jaxserve.validation import MAX_BEAM_WIDTH, MAX_TOKENS
+from jaxserve.validation import MAX_BEAM_WIDTH, MAX_TOKENS, check_structured_outputs
 
 # What a checkpoint may recommend. They were tuned together, so they are taken all or not at all.
 SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -29,16 +29,19 @@ _FOR_BEAMS = {
     "temperature",  # the validator allows only 0
     "seed",  # any seed gives the same beams
 }
+_OFF_AT_MINUS_ONE = ("top_k", "thinking_token_budget")
 _NOT_FOR_BEAMS = "this does not apply with use_beam_search; leave it out"
 
 
 def engine_params(
-    body: CompletionBody | ChatBody, defaults: dict[str, Any], tool_schema: dict[str, Any] | None
+    body: CompletionBody | ChatBody,
+    defaults: dict[str, Any],
+    output: StructuredOutputsParams | None,
 ) -> SamplingParams | BeamSearchParams:
     if body.stream_options and not body.stream:
         raise ValueError("stream_options: these need stream=true")
     params = SamplingParams(**{name: getattr(body, name) for name in _SAME_NAME})
-    params.structured_outputs = _structured_outputs(body, tool_schema)
+    params.structured_outputs = output
     if isinstance(body, ChatBody):
         _add_chat_options(body, params)
     else:
@@ -75,9 +78,8 @@ def _add_chat_options(body: ChatBody, params: SamplingParams) -> None:
         raise ValueError("top_logprobs: this needs logprobs=true")
 
 
-def _structured_outputs(
-    body: GenerationBody, tool_schema: dict[str, Any] | None
-) -> StructuredOutputsParams | None:
+def structured_outputs(body: GenerationBody) -> StructuredOutputsParams | None:
+    """The form that the request gives for the answer, checked."""
     forms = {}
     if body.structured_outputs:
         fields = body.structured_outputs.model_dump(by_alias=True)
@@ -90,19 +92,19 @@ def _structured_outputs(
             forms["response_format"] = StructuredOutputsParams(json=form.json_schema.schema_)
         elif form.type == "json_object":
             forms["response_format"] = StructuredOutputsParams(json_object=True)
-    if tool_schema:
-        forms["tool_choice"] = StructuredOutputsParams(json=tool_schema)
     if len(forms) > 1:
         raise ValueError(f"{' and '.join(forms)} each fix the form of the reply; send only one")
     if forms and body.use_beam_search:
         raise ValueError(f"{next(iter(forms))}: {_NOT_FOR_BEAMS}")
-    return next(iter(forms.values()), None)
+    return check_structured_outputs(next(iter(forms.values()), None))
 
 
 def _beam_params(body: GenerationBody, params: SamplingParams) -> BeamSearchParams:
+    if params.structured_outputs:
+        raise ValueError("tools: strict or forced calls do not work with use_beam_search")
     for name, default in vars(SamplingParams()).items():
         value = getattr(params, name)
-        off = value in (default, [], {}) or (name, value) == ("top_k", -1)
+        off = value in (default, [], {}) or (name in _OFF_AT_MINUS_ONE and value == -1)
         if not off and name not in _FOR_BEAMS:
             raise ValueError(f"{name}: {_NOT_FOR_BEAMS}")
     if not 1 <= body.n <= MAX_BEAM_WIDTH:

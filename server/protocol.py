@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
 # Without it, a long list of the wrong type would be answered with an error for each entry.
 _FAIL_FAST = Field(fail_fast=True)
@@ -48,13 +48,24 @@ class StructuredOutputs(Body):
     json_object: bool | None = None
     regex: str | None = None
     choice: Strings | None = None
+    grammar: str | None = None
 
 
 class GenerationBody(Body):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
+    request_id: str | None = Field(None, max_length=256)
+    priority: Literal[0] = 0
+
+    # These describe a request to OpenAI's service, and say nothing about its reply.
     user: str | None = None
+    safety_identifier: str | None = None
+    metadata: dict[str, Any] | None = None
+    store: bool = False
+    service_tier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
 
     n: int = 1
     temperature: float = 1.0
@@ -75,6 +86,7 @@ class GenerationBody(Body):
     bad_words: Strings | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    thinking_token_budget: int | None = None
     prompt_logprobs: int | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
@@ -108,6 +120,10 @@ class Message(BaseModel):
 
 
 class Function(Body):
+    """Further fields, such as the `return` that transformers writes, are for the chat template."""
+
+    model_config = ConfigDict(extra="allow")
+
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -117,13 +133,26 @@ class Function(Body):
 class Tool(Body):
     type: Literal["function"]
     function: Function
+    _given: dict[str, Any] = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_given(cls, given: Any, validate: Any) -> Self:
+        tool = validate(given)
+        tool._given = given
+        return tool
+
+    def as_given(self) -> dict[str, Any]:
+        """Templates print a tool as JSON, so the order of its keys is part of the prompt."""
+        return self._given
 
 
 class Conversation(Body):
     messages: Annotated[list[Message], _FAIL_FAST] = []
     tools: Annotated[list[Tool], _FAIL_FAST] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    mm_processor_kwargs: dict[str, int] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
@@ -135,7 +164,10 @@ class ChatBody(GenerationBody, Conversation):
     top_logprobs: int | None = None
     tool_choice: Literal["auto", "none", "required"] | Tool | None = None
     parallel_tool_calls: bool = True
-    store: Literal[False] = False
+    include_reasoning: bool = True
+    echo: Literal[False] = False
+    add_special_tokens: Literal[False] = False
+    modalities: Annotated[list[Literal["text"]], _FAIL_FAST] | None = None
 
 
 class TokenizeBody(Conversation):

@@ -15,9 +15,10 @@ from typing import Any
 from starlette.exceptions import HTTPException
 
 from jaxserve.outputs import BeamSearchOutput, CompletionOutput, Logprobs, RequestOutput
-from jaxserve.server import tools
+from jaxserve.server.chat import ChatFormat, MessageReader
 from jaxserve.server.protocol import ChatBody, CompletionBody, GenerationBody
 from jaxserve.text.codec import Codec
+from jaxserve.text.reasoning import Phase
 
 Json = dict[str, Any]
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -36,7 +37,7 @@ class Reply:
         self.body = body
         self.codec = codec
         self.head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": model,
@@ -213,9 +214,11 @@ class ChatReply(Reply):
     chunk_object = "chat.completion.chunk"
     body: ChatBody
 
-    def __init__(self, body: ChatBody, model: str, codec: Codec | None) -> None:
-        super().__init__(body, model, codec)
-        self._readers: dict[int, tools.Reader | None] = {}
+    def __init__(self, body: ChatBody, model: str, chat: ChatFormat) -> None:
+        super().__init__(body, model, chat.codec)
+        self._chat = chat
+        self._phase: Phase | None = None  # in which every sample starts
+        self._readers: dict[int, MessageReader] = {}
         self._described = False
 
     def _extras(self) -> Json:
@@ -224,21 +227,20 @@ class ChatReply(Reply):
         return {} if described else self._about_prompt(self._prompts[0])
 
     def _fill(self, choice: Json, sample: CompletionOutput, prompt: RequestOutput | None) -> None:
-        message: Json = {"content": sample.text}
+        message: Json = {}
         if prompt:
             message["role"] = "assistant"
-            self._readers[sample.index] = tools.reader(self.body)
+            self._phase = self._phase or self._chat.first_phase(prompt.prompt_token_ids)
+            self._readers[sample.index] = MessageReader(self._chat, self._phase)
         reader = self._readers[sample.index]
-        if reader:
-            content, calls = reader.feed(sample.text, last=sample.finished())
-            message["content"] = content or (None if reader.count else "")
-            if calls:
-                message["tool_calls"] = calls
-            if reader.count and sample.finish_reason == "stop":
-                choice["finish_reason"] = "tool_calls"
-            if not self.body.stream:
-                for call in calls:
-                    del call["index"]
+        message |= reader.feed(sample.text, last=sample.finished())
+        if not self.body.include_reasoning:
+            message.pop("reasoning", None)
+        if reader.call_count and sample.finish_reason == "stop":
+            choice["finish_reason"] = "tool_calls"
+        if not self.body.stream:
+            for call in message.get("tool_calls", ()):
+                del call["index"]
         choice["delta" if self.body.stream else "message"] = message
         choice["logprobs"] = {"content": self._logprobs(sample)} if self.body.logprobs else None
 

@@ -15,8 +15,9 @@ from starlette.responses import Response, StreamingResponse
 
 from jaxserve.async_llm import AsyncLLM
 from jaxserve.sampling_params import BeamSearchParams, SamplingParams
-from jaxserve.server import errors, media, tools
-from jaxserve.server.params import SAMPLING_FIELDS, engine_params
+from jaxserve.server import errors, media
+from jaxserve.server.chat import chat_format
+from jaxserve.server.params import SAMPLING_FIELDS, engine_params, structured_outputs
 from jaxserve.server.protocol import (
     ChatBody,
     CompletionBody,
@@ -57,7 +58,7 @@ class Service:
             given = [given]
         if len(given) > MAX_PROMPTS:
             raise ValueError(f"prompt: a request may hold {MAX_PROMPTS}; got {len(given)}")
-        params = engine_params(body, self.defaults, None)
+        params = engine_params(body, self.defaults, structured_outputs(body))
         exits.enter_context(self._reserve(len(given) * body.n))
         if isinstance(given[0], str):
             self._check_length("prompt", max(map(len, given)))
@@ -69,9 +70,15 @@ class Service:
 
     async def chat(self, body: ChatBody, exits: ExitStack) -> Response:
         self._check_model(body.model)
-        params = engine_params(body, self.defaults, tools.forced_schema(body))
         exits.enter_context(self._reserve(body.n))
-        reply = ChatReply(body, self.settings.model_names[0], self.llm.codec)
+        output = structured_outputs(body)
+        parser = self.llm.engine_config.reasoning_parser
+        chat = await asyncio.to_thread(
+            chat_format, body, output, self._codec(), self.settings, parser
+        )
+        params = engine_params(body, self.defaults, chat.output)
+        chat.apply(params)
+        reply = ChatReply(body, self.settings.model_names[0], chat)
         return await self._answer([await self._chat_prompt(body)], params, reply, exits)
 
     async def tokenize(self, body: TokenizeBody, exits: ExitStack) -> Json:
@@ -95,7 +102,7 @@ class Service:
 
     async def _expanded(self, prompt: Json) -> list[int]:
         """The ids that the model reads: a template writes one for an image, which takes many."""
-        if "multi_modal_data" not in prompt:
+        if prompt.keys().isdisjoint(("multi_modal_data", "mm_processor_kwargs")):
             return list(prompt["prompt_token_ids"])  # it may be longer than max_model_len
         return await self.llm.tokenize(prompt)
 
@@ -146,19 +153,19 @@ class Service:
             self.queued -= count
 
     async def _chat_prompt(self, body: Conversation) -> Json:
-        messages = [message.model_dump(exclude_none=True) for message in body.messages]
+        messages = [message.model_dump(exclude_unset=True) for message in body.messages]
         await media.load_images(messages, self.settings, self.max_pixels)
         self._check_length("messages", len(repr((messages, body.tools))))
         prompt = await self.llm.chat_prompt(
             messages,
-            tools=[tool.model_dump(exclude_none=True) for tool in body.tools or ()] or None,
+            tools=[tool.as_given() for tool in body.tools or ()] or None,
             chat_template=self.settings.chat_template,
-            chat_template_kwargs=body.chat_template_kwargs,
+            chat_template_kwargs=_template_variables(body),
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
+            mm_processor_kwargs=body.mm_processor_kwargs,
         )
-        sizes = body.mm_processor_kwargs
-        return {**prompt, "mm_processor_kwargs": sizes} if sizes else dict(prompt)
+        return dict(prompt)
 
     async def _answer(
         self,
@@ -184,6 +191,14 @@ class Service:
         return StreamingResponse(
             _blocks(itertools.chain([first], pieces)), 200, None, "application/json"
         )
+
+
+def _template_variables(body: Conversation) -> Json:
+    variables: Json = {}
+    if body.reasoning_effort is not None:
+        variables["reasoning_effort"] = body.reasoning_effort
+        variables["enable_thinking"] = body.reasoning_effort != "none"
+    return variables | (body.chat_template_kwargs or {})
 
 
 async def _events(outputs: AsyncIterator[tuple[int, Any]], reply: Reply) -> AsyncIterator[str]:

@@ -17,6 +17,7 @@ class Settings:
     model_names: tuple[str, ...]  # the first is the one in replies
     api_key: str | None = None
     chat_template: str | None = None
+    tool_call_parser: str = "auto"
     checkpoint_defaults: bool = True
     log_requests: bool = False
     max_body_bytes: int = 32 * 2**20

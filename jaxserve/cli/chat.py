@@ -9,9 +9,9 @@ import sys
 from typing import TYPE_CHECKING
 
 from jaxserve.cli import options
-from jaxserve.cli.serve import read_template
 from jaxserve.errors import EngineError
 from jaxserve.sampling_params import SamplingParams
+from jaxserve.text.template import read_template
 
 if TYPE_CHECKING:
     from jaxserve.async_llm import AsyncLLM
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     from jaxserve.async_llm import AsyncLLM
 
     params = options.sampling_params(args, max_tokens=512)
-    template = read_template(args.chat_template)
+    template = None if args.chat_template is None else read_template(args.chat_template)
     if (
         params.n != 1
         or not params.detokenize

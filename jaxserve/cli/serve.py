@@ -9,6 +9,7 @@ from pathlib import Path
 
 from jaxserve.cli import options
 from jaxserve.server.settings import Settings
+from jaxserve.text.template import read_template
 
 _LIMITS = {
     "max_body_bytes": "longest body of a request",
@@ -29,6 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", help="required everywhere but at /health (default: $JAXSERVE_API_KEY)")
     add("--served-model-name", nargs="+", metavar="NAME", help="what clients call the model")
     add("--chat-template", help="a Jinja template, or its file, in place of the model's")
+    add(
+        "--tool-call-parser",
+        choices=("auto", "hermes", "llama3_json", "mistral"),
+        default="auto",
+        help="the form in which the model writes tool calls; auto asks the chat template",
+    )
+    add("--enable-auto-tool-choice", action="store_true", help="accepted from vLLM; always on")
     add(
         "--generation-config",
         choices=("auto", "none", "vllm"),
@@ -71,7 +79,8 @@ def run(args: argparse.Namespace) -> None:
     settings = Settings(
         model_names=tuple(args.served_model_name or [args.model]),
         api_key=api_key,
-        chat_template=read_template(args.chat_template),
+        chat_template=None if args.chat_template is None else read_template(args.chat_template),
+        tool_call_parser=args.tool_call_parser,
         checkpoint_defaults=args.generation_config == "auto",
         log_requests=args.enable_log_requests,
         allowed_media_domains=tuple(args.allowed_media_domains),
@@ -88,12 +97,3 @@ def run(args: argparse.Namespace) -> None:
 
     where = args.replicas, args.ray_address
     serve_replicas(args.host, args.port, settings, args.model, engine, *where)
-
-
-def read_template(given: str | None) -> str | None:
-    if given is not None and os.path.isfile(given):
-        with open(given, encoding="utf-8") as file:
-            return file.read()
-    if given is not None and "{" not in given:
-        raise ValueError(f"--chat-template: {given!r} is neither a file nor a Jinja template")
-    return given

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from jaxserve.core.plan import NO_TOKEN_LEFT
 from jaxserve.core.request import Request, Sequence
 from jaxserve.outputs import (
     BeamSearchOutput,
@@ -15,6 +16,7 @@ from jaxserve.outputs import (
 )
 from jaxserve.sampling_params import RequestOutputKind
 from jaxserve.text.codec import Codec
+from jaxserve.text.grammar import Grammar
 from jaxserve.text.stream import TextStream
 
 
@@ -110,7 +112,7 @@ class _Sample:
             None if logprobs is None else self._cumulative_logprob,
             logprobs,
             seq.finish_reason,
-            seq.stop_reason,
+            _error_text(seq) if seq.finish_reason == "error" else seq.stop_reason,
         )
 
     def _decode(self, delta: bool) -> str:
@@ -137,6 +139,15 @@ class _Sample:
         self._cumulative_logprob += sum(new.tolist())
         token_text = self._codec.token_text if self._codec else None
         return Logprobs(seq.output[start:], table, token_text)
+
+
+def _error_text(seq: Sequence) -> int | str | None:
+    """A grammar that has failed allows no token. Its own reason says more than that."""
+    if seq.stop_reason == NO_TOKEN_LEFT:
+        for sample in seq.request.sequences:
+            if isinstance(sample.grammar, Grammar) and sample.grammar.error:
+                return f"structured_outputs cannot be enforced: {sample.grammar.error}"
+    return seq.stop_reason
 
 
 def beam_output(request: Request, codec: Codec | None) -> BeamSearchOutput:

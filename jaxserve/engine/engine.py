@@ -8,7 +8,6 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -88,11 +87,14 @@ class Engine:
     def _load_codec(self) -> Codec | None:
         if self.config.skip_tokenizer_init:
             return None
-        source: str | Path = self.checkpoint.folder
-        if self.config.tokenizer and self.config.tokenizer != self.config.model:
-            source = self.config.tokenizer
+        checkpoint = self.checkpoint
         # On a GPU, lowering the programs holds the GIL meanwhile.
-        return Codec.load(source, in_subprocess=self.runner.geometry.on_gpu)
+        in_subprocess = self.runner.geometry.on_gpu
+        if self.config.tokenizer and self.config.tokenizer != self.config.model:
+            return Codec.load(self.config.tokenizer, in_subprocess=in_subprocess)
+        if checkpoint.hub_name:
+            return Codec.from_snapshot(checkpoint.hub_name, checkpoint.folder, in_subprocess)
+        return Codec.load(checkpoint.folder, in_subprocess=in_subprocess)
 
     def _log_ready(self, seconds: float) -> None:
         geometry = self.runner.geometry

@@ -9,6 +9,7 @@ from jaxserve.engine.engine import Engine
 from jaxserve.models.spec import ModelConfig
 from jaxserve.runtime.memory import MemoryPlan
 from jaxserve.sampling_params import SamplingParams
+from jaxserve.text.codec import Codec
 
 
 class EngineInfo:
@@ -31,6 +32,11 @@ class EngineInfo:
     @property
     def memory_plan(self) -> MemoryPlan:
         return self._engine.memory_plan
+
+    @property
+    def codec(self) -> Codec | None:
+        """The engine's own tokenizer, which needs no transformers and which any thread may use."""
+        return self._engine.codec
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxserve.config import EngineConfig
 from jaxserve.core.beams import BeamSearch
 from jaxserve.core.constraints import Constraints
@@ -20,9 +22,12 @@ from jaxserve.engine.delivery import text_stream
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from jaxserve.text.codec import Codec
-from jaxserve.text.grammar import Grammar, Grammars
+from jaxserve.text.grammar import Grammar, Grammars, names_text
+from jaxserve.text.reasoning import THINK, Phase, find_markers, phase_after
+from jaxserve.text.thinking import Thinking, ThinkingRule
 from jaxserve.validation import check_beam, check_sampling, check_text, check_token_ids
-from jaxserve.vision.prompts import VisionPrompts, pictures_in
+from jaxserve.vision.parts import as_list, pictures_in
+from jaxserve.vision.prompts import VisionPrompts
 
 Params = SamplingParams | BeamSearchParams
 _PROMPT_KEYS = (
@@ -42,6 +47,7 @@ class _Rules:
     beam: BeamSearchParams | None
     constraints: Constraints
     grammar: Grammar | None
+    thinking: ThinkingRule | None
 
 
 class _Input(NamedTuple):
@@ -58,6 +64,7 @@ class Intake:
         self._vocab_size = geometry.model.vocab_size
         self._seeds = random.Random(None if config.seed is None else str(config.seed))
         self._ids = itertools.count()
+        self._reasoning_parser = config.reasoning_parser
 
         eos_ids = set(geometry.model.eos_token_ids)
         if codec and codec.eos_token_id is not None:
@@ -73,6 +80,8 @@ class Intake:
             )
             if not config.allow_vision_tokens:
                 self._never_sampled = images.tower.reserved_token_ids
+        else:
+            _refuse_image_options(config.mm_processor_kwargs)
 
     def requests(
         self,
@@ -109,7 +118,9 @@ class Intake:
         # Seeds are drawn only now, so that a refused call does not change later answers.
         return [self._request(*parts) for parts in checked]
 
-    def chat_prompt(self, messages: Any, **options: Any) -> dict[str, Any]:
+    def chat_prompt(
+        self, messages: Any, mm_processor_kwargs: Any = None, **options: Any
+    ) -> dict[str, Any]:
         codec = self.codec("chat")
         text = codec.render_chat(messages, **options)
         # The template writes any special tokens itself.
@@ -118,7 +129,12 @@ class Intake:
         pictures = pictures_in(messages)
         if pictures:
             prompt["multi_modal_data"] = pictures
+        if mm_processor_kwargs is not None:
+            prompt["mm_processor_kwargs"] = mm_processor_kwargs
         return prompt
+
+    def token_ids(self, field: str, ids: Any) -> np.ndarray:
+        return check_token_ids(field, ids, self._vocab_size)
 
     def codec(self, purpose: str) -> Codec:
         if self._codec is None:
@@ -130,10 +146,14 @@ class Intake:
         request = Request(str(next(self._ids)), prompt, text, params, rules.constraints, max_tokens)
         request.beams = BeamSearch(rules.beam) if rules.beam else None
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        phase = Phase.AFTER
+        if rules.thinking:
+            phase = phase_after(prompt.tokens, rules.thinking.markers, rules.thinking.codec)
         for _ in range(params.n):
             # Without stop strings, nobody needs text before the output is read.
             stream = text_stream(self.codec("stop"), request) if params.stop else None
-            grammar = rules.grammar.copy() if rules.grammar else None
+            thinking = Thinking(rules.thinking, phase) if rules.thinking else None
+            grammar = rules.grammar.copy(thinking) if rules.grammar else None
             request.add_sequence(seed, stream, grammar)
         return request
 
@@ -151,22 +171,61 @@ class Intake:
         phrases = self._banned_phrases(params)
         if params.stop:
             self.codec("stop")
-        grammar = None
-        if params.structured_outputs:
-            self.codec("structured_outputs")
-            assert self._grammars
-            grammar = self._grammars.compile(params.structured_outputs)
         stop_ids = set(params.stop_token_ids or ())
         if not params.ignore_eos:
             stop_ids |= self._eos_ids
+        thinking = self._thinking_rule(params, phrases)
+        grammar = None
+        if params.structured_outputs or thinking:
+            self.codec("structured_outputs")
+            assert self._grammars
+            grammar = self._grammars.compile(params.structured_outputs)
+            grammar.prolong(params.min_tokens, stop_ids)
         constraints = Constraints(
             self._vocab_size,
             stop_ids=stop_ids,
-            min_tokens=params.min_tokens,
+            min_tokens=0 if params.structured_outputs else params.min_tokens,
             phrases=phrases,
             allowed=params.allowed_token_ids,
         )
-        return _Rules(params, beam, constraints, grammar)
+        return _Rules(params, beam, constraints, grammar, thinking)
+
+    def _thinking_rule(
+        self, params: SamplingParams, phrases: list[tuple[int, ...]]
+    ) -> ThinkingRule | None:
+        """None unless the reasoning has a bound, or a grammar is to wait for it."""
+        parser = self._reasoning_parser
+        output = params.structured_outputs
+        budget = params.thinking_token_budget
+        if budget is None and parser == "auto":
+            return None
+        if budget is None:
+            budget = -1
+        if budget < 0 and (parser == "none" or not output):
+            return None
+        if parser == "none":
+            raise ValueError('thinking_token_budget: the engine has reasoning_parser="none"')
+
+        codec = self.codec("thinking_token_budget")
+        markers = find_markers(parser, codec, None) or THINK
+        if output and names_text(output, markers.end):
+            if budget < 0:
+                return None
+            raise ValueError(
+                f"thinking_token_budget: structured_outputs names {markers.end}, and so shapes "
+                "the reasoning itself; leave out one of them"
+            )
+        rule = ThinkingRule.build(codec, markers, budget)
+        end = tuple(rule.end_ids)
+        allowed = params.allowed_token_ids
+        is_banned = end in phrases or any((token,) in phrases for token in end)
+        is_left_out = allowed is not None and not set(end) <= set(allowed)
+        if budget >= 0 and (is_banned or is_left_out or max(end) >= self._vocab_size):
+            raise ValueError(
+                f"thinking_token_budget: it ends the reasoning with {markers.end}, which "
+                "allowed_token_ids, bad_words or the model's vocabulary leaves out"
+            )
+        return rule
 
     def _check_biases(self, params: SamplingParams) -> None:
         biases = params.logit_bias or {}
@@ -211,7 +270,7 @@ class Intake:
             if text is None:
                 raise ValueError("a prompt needs prompt or prompt_token_ids")
             ids = self.codec("a text prompt").encode(text)
-        tokens = check_token_ids("prompt_token_ids", ids, self._vocab_size)
+        tokens = self.token_ids("prompt_token_ids", ids)
         if not len(tokens):
             raise ValueError("the prompt is empty; it needs at least one token")
         salt = fields.get("cache_salt")
@@ -220,8 +279,10 @@ class Intake:
         if self._vision:
             options = fields.get("mm_processor_kwargs")
             return _Input(self._vision.build(tokens, pictures, options, salt), text)
-        if pictures:
+        kinds = pictures.values() if isinstance(pictures, Mapping) else [pictures]
+        if any(as_list("image", given) for given in kinds):
             raise ValueError("multi_modal_data was given, but this model takes only text")
+        _refuse_image_options(fields.get("mm_processor_kwargs"))
         return _Input(Prompt(tokens, salt), text)
 
     def _max_tokens(self, prompt: Prompt, rules: _Rules) -> int:
@@ -264,14 +325,22 @@ def _prompt_fields(given: Any) -> Mapping[str, Any]:
     if isinstance(given, str):
         return {"prompt": given}
     if not isinstance(given, Mapping):
+        if hasattr(given, "__len__"):
+            return {"prompt_token_ids": given}
         raise ValueError(
-            "a prompt must be a string, or a dict with prompt or prompt_token_ids, "
+            "a prompt must be a string, token ids, or a dict with prompt or prompt_token_ids, "
             f"not {type(given).__name__}"
         )
     for key in given:
         if key not in _PROMPT_KEYS:
             raise ValueError(f"a prompt has no {key!r}; it takes {', '.join(_PROMPT_KEYS)}")
     return given
+
+
+def _refuse_image_options(options: Any) -> None:
+    values = options.values() if isinstance(options, Mapping) else [options]
+    if any(value is not None for value in values):
+        raise ValueError("mm_processor_kwargs: this model takes only text; leave them out")
 
 
 def _as_sampling_params(beam: BeamSearchParams) -> SamplingParams:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from jaxserve.engine.intake import Intake
 from jaxserve.errors import EngineError
 from jaxserve.inputs import PromptType
 from jaxserve.outputs import ContinuationScore, RequestOutput
+from jaxserve.text.codec import Codec
 
 Tokens = str | Sequence[int]
 
@@ -16,11 +20,7 @@ Tokens = str | Sequence[int]
 def continuation_prompts(
     intake: Intake, contexts: Sequence[Tokens], continuations: Sequence[Tokens]
 ) -> tuple[list[PromptType], list[int]]:
-    """Each pair joined into a prompt, and where its continuation starts.
-
-    The two are tokenized apart, so no token straddles them: put a space at the start of the
-    continuation, not at the end of the context.
-    """
+    """Each pair joined into a prompt, and where its continuation starts."""
     for field, values in (("contexts", contexts), ("continuations", continuations)):
         if isinstance(values, str) or not hasattr(values, "__len__"):
             raise ValueError(f"{field} must be a list, with one entry for each pair to score")
@@ -31,24 +31,33 @@ def continuation_prompts(
         )
 
     @functools.lru_cache(maxsize=64)
-    def encode(text: str, opens_prompt: bool) -> list[int]:
-        return intake.codec("scoring text").encode(text, add_special_tokens=opens_prompt)
-
-    def ids(field: str, value: Tokens, opens_prompt: bool) -> Sequence[int]:
-        if not hasattr(value, "__len__"):
-            raise ValueError(f"{field} must be text or a list of token ids, not {value!r}")
-        return encode(value, opens_prompt) if isinstance(value, str) else value
+    def encode_context(text: str) -> list[int]:
+        return intake.codec("scoring text").encode_context(text)
 
     prompts: list[PromptType] = []
     starts = []
     for index, (context, continuation) in enumerate(zip(contexts, continuations, strict=True)):
-        before = ids(f"contexts[{index}]", context, True)
+        before: Any = context
+        if isinstance(context, str):
+            before = encode_context(context)
+        before = intake.token_ids(f"contexts[{index}]", before)
         if not len(before):
             raise ValueError(f"contexts[{index}] is empty; a first token cannot be scored")
-        after = ids(f"continuations[{index}]", continuation, False)
-        prompts.append({"prompt_token_ids": [*before, *after]})
+        after: Any = continuation
+        if isinstance(continuation, str):
+            after = _encode_after(intake.codec("scoring text"), context, continuation)
+        after = intake.token_ids(f"continuations[{index}]", after)
+        prompts.append({"prompt_token_ids": np.concatenate([before, after]).tolist()})
         starts.append(len(before))
     return prompts, starts
+
+
+def _encode_after(codec: Codec, context: Tokens, continuation: str) -> list[int]:
+    if isinstance(context, str):
+        return codec.encode_continuation(context, continuation)
+    if all(int(token) in codec.special_ids for token in context):  # such as BOS alone
+        return codec.encode(continuation, add_special_tokens=False)
+    return codec.encode_mid_text(continuation)
 
 
 def continuation_score(output: RequestOutput, start: int) -> ContinuationScore:

@@ -8,7 +8,9 @@ The harness discovers no plug-ins, so this module is also its launcher:
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+import logging
+import random
+from typing import Any, NamedTuple
 
 from jaxserve.errors import EngineError
 from jaxserve.llm import LLM
@@ -25,6 +27,18 @@ except ModuleNotFoundError as error:
     raise ImportError("this needs the eval extra: pip install 'jaxserve[eval]'") from error
 
 
+log = logging.getLogger("jaxserve")
+# The checkpoint's settings that transformers applies, and so the harness's `hf` model.
+_CHECKPOINT_SETTINGS = ("repetition_penalty", "top_p", "top_k", "min_p", "min_tokens")
+
+
+class _Job(NamedTuple):
+    prompt: list[int]
+    params: SamplingParams
+    until: list[str]
+    is_cut: bool
+
+
 @register_model("jaxserve")
 class JaxserveLM(TemplateLM):
     """`pretrained` is a model's name or folder, or an `LLM`. Other options go to `LLM`.
@@ -38,14 +52,24 @@ class JaxserveLM(TemplateLM):
         max_length: int | None = None,
         max_gen_toks: int = 256,
         add_bos_token: bool | None = None,
-        think_end_token: str | None = None,
+        think_end_token: str | int | None = None,
         enable_thinking: bool | None = None,
         batch_size: int | str | None = None,  # no effect: the engine does its own batching
         max_batch_size: int | None = None,
         device: str | None = None,
+        seed: int | None = 1234,
+        chat_template_args: dict[str, Any] | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
+        self.variables = dict(chat_template_args or {})
+        if enable_thinking is not None:
+            self.variables["enable_thinking"] = enable_thinking
+        if self.variables.get("enable_thinking") and think_end_token is None:
+            raise ValueError(
+                "enable_thinking needs think_end_token, such as </think>; "
+                "without it the reasoning is graded as the answer"
+            )
         if isinstance(pretrained, LLM):
             if options:
                 raise ValueError(f"{', '.join(options)} cannot be set on an LLM that already runs")
@@ -60,9 +84,14 @@ class JaxserveLM(TemplateLM):
         self.max_length = min(max_length or self.llm.max_model_len, self.llm.max_model_len - 1)
         self.max_gen_toks = max_gen_toks
         self.add_bos_token = add_bos_token
-        self.think_end_token = think_end_token
-        self.variables = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self.tokenizer: Any = self.llm.get_tokenizer()
+        assert self.llm.codec
+        self._codec = self.llm.codec
+        self._seeds = random.Random(seed)
+
+        if isinstance(think_end_token, int) or str(think_end_token).isdecimal():
+            think_end_token = self._codec.token_text(int(str(think_end_token)))
+        self.think_end_token = think_end_token
 
     @property
     def eot_token_id(self) -> int:
@@ -83,7 +112,7 @@ class JaxserveLM(TemplateLM):
         if add_special_tokens is None:
             has_bos = string.startswith(self.tokenizer.decode(self.prefix_token_id))
             add_special_tokens = not has_bos and self.add_bos_token is not False
-        ids = self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
+        ids = self._codec.encode(string, add_special_tokens)
         bos = self.tokenizer.bos_token_id
         if add_special_tokens and self.add_bos_token and bos is not None and ids[:1] != [bos]:
             return [bos, *ids]  # this tokenizer adds none unless it is told to
@@ -92,13 +121,26 @@ class JaxserveLM(TemplateLM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        return self.tokenizer.apply_chat_template(
+        return self._codec.render_chat(
             chat_history,
-            tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
-            **self.variables,
+            chat_template_kwargs=self.variables,
         )
+
+    def loglikelihood(
+        self, requests: list[Instance], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        if self.variables.get("enable_thinking"):
+            raise ValueError("enable_thinking works only in tasks that generate; turn it off")
+        return super().loglikelihood(requests, disable_tqdm=disable_tqdm)
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """The harness's own loses or garbles the continuation if a token spans the join."""
+        stripped = context.rstrip()
+        continuation = context[len(stripped) :] + continuation
+        before = self.tok_encode(stripped) or [self.prefix_token_id]
+        return before, self._codec.encode_continuation(stripped, continuation)
 
     def _loglikelihood_tokens(
         self,
@@ -108,12 +150,17 @@ class JaxserveLM(TemplateLM):
     ) -> list[tuple[float, bool]]:
         contexts = []
         endings = []
-        for _, context, ending in requests:
+        cut = 0
+        for key, context, ending in requests:
+            if not ending:
+                raise ValueError(f"an empty continuation cannot be scored: {key!r:.200}")
             room = self.max_length + 1 - len(ending)
             if room < 1:
                 raise ValueError(f"a continuation of {len(ending)} tokens exceeds max_length")
             contexts.append(context[-room:])
             endings.append(ending)
+            cut += len(context) > room
+        self._warn_of_cuts(cut, len(requests))
         scores = self.llm.score_continuations(contexts, endings, use_tqdm=not disable_tqdm)
         answers = [(score.logprob, score.is_greedy) for score in scores]
         for (key, *_), answer in zip(requests, answers, strict=True):
@@ -143,20 +190,24 @@ class JaxserveLM(TemplateLM):
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         jobs = [self._job(*request.args) for request in requests]
-        prompts: list[Any] = [{"prompt_token_ids": ids} for ids, _, _ in jobs]
-        outputs = self.llm.generate(prompts, [job[1] for job in jobs], use_tqdm=not disable_tqdm)
+        self._warn_of_cuts(sum(job.is_cut for job in jobs), len(jobs))
+        prompts = [job.prompt for job in jobs]
+        outputs = self.llm.generate(prompts, [job.params for job in jobs], not disable_tqdm)
         answers = []
-        for request, (_, _, until), output in zip(requests, jobs, outputs, strict=True):
+        for request, job, output in zip(requests, jobs, outputs, strict=True):
             sample = output.outputs[0]
             if sample.finish_reason == "error":
                 raise EngineError(f"a generation failed: {sample.stop_reason}")
-            answers.append(postprocess_generated_text(sample.text, until, self.think_end_token))
+            answers.append(postprocess_generated_text(sample.text, job.until, self.think_end_token))
             self.cache_hook.add_partial("generate_until", request.args, answers[-1])
         return answers
 
-    def _job(
-        self, context: str, settings: dict[str, Any]
-    ) -> tuple[list[int], SamplingParams, list[str]]:
+    def _warn_of_cuts(self, cut: int, total: int) -> None:
+        if cut:
+            message = "%d of %d contexts lost their start, to fit max_length=%d"
+            log.warning(message, cut, total, self.max_length)
+
+    def _job(self, context: str, settings: dict[str, Any]) -> _Job:
         options: dict[str, Any] = dict(normalize_gen_kwargs(settings, self.max_gen_toks))
         until = [text for text in options.pop("until") if text]
         max_tokens = options.pop("max_gen_toks")
@@ -167,14 +218,28 @@ class JaxserveLM(TemplateLM):
         unknown = options.keys() - {field.name for field in dataclasses.fields(SamplingParams)}
         if unknown:
             raise ValueError(f"generation_kwargs: jaxserve has no {', '.join(sorted(unknown))}")
+        if options.get("n", 1) != 1:
+            raise ValueError("generation_kwargs: n must be 1; set the task's repeats instead")
         if max_tokens >= self.max_length:
             raise ValueError(
                 f"max_gen_toks={max_tokens} leaves no room in {self.max_length} tokens"
             )
         # A stop string counts only after the reasoning, which the engine cannot tell apart.
         options.setdefault("stop", None if self.think_end_token else until)
-        ids = self.tok_encode(context)[max_tokens - self.max_length :] or [self.prefix_token_id]
-        return ids, SamplingParams(max_tokens=max_tokens, **options), until
+        if self.think_end_token:
+            token = self._codec.pipeline.token_to_id(str(self.think_end_token))
+            options.setdefault("skip_special_tokens", token not in self._codec.special_ids)
+        checkpoint = self.llm.get_default_sampling_params()
+        for name in _CHECKPOINT_SETTINGS:
+            options.setdefault(name, getattr(checkpoint, name))
+        options["min_tokens"] = min(options["min_tokens"], max_tokens)
+        # Each request has its own seed, so that the repeats of a question differ.
+        options.setdefault("seed", self._seeds.getrandbits(63))
+
+        ids = self.tok_encode(context) or [self.prefix_token_id]
+        room = self.max_length - max_tokens
+        params = SamplingParams(max_tokens=max_tokens, **options)
+        return _Job(ids[-room:], params, until, len(ids) > room)
 
 
 def _devices(device: str | None) -> dict[str, Any]:

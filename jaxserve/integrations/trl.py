@@ -12,7 +12,7 @@ from accelerate.utils.memory import clear_device_cache
 
 from jaxserve.llm import LLM
 from jaxserve.sampling_params import SamplingParams
-from jaxserve.vision.prompts import pictures_in
+from jaxserve.vision.parts import pictures_in
 
 __all__ = ["Rollouts", "merged_weights"]
 
@@ -117,7 +117,7 @@ def _engine_prompt(prompt: Any, trainer: Any) -> dict[str, Any]:
         **trainer.chat_template_kwargs,
     )
     ids = {"prompt_token_ids": tokenizer(text, add_special_tokens=False)["input_ids"]}
-    pictures = pictures_in(prompt)
+    pictures = pictures_in(prompt, with_options=False)  # the trainer's processor ignores them
     return ids | {"multi_modal_data": pictures} if pictures else ids
 
 

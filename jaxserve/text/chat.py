@@ -1,16 +1,22 @@
-"""A conversation in, the text of a prompt out."""
+"""A conversation in, the text of a prompt out.
+
+Messages reach the template as they came, unless it would drop or garble them in that form.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from jaxserve.text.template import CallStyle, Message, Template
+from jaxserve.text.tools import hermes
+
 # The renderer's own arguments, which a template variable must not replace.
 _RESERVED = {
+    "self",
     "messages",
     "conversations",
     "tools",
@@ -19,29 +25,16 @@ _RESERVED = {
     "continue_final_message",
     "return_assistant_tokens_mask",
 }
-# The mark of a template that takes a list of content parts, as those of vision models do.
-_LOOP_OVER_PARTS = re.compile(r"\bfor\s+\w+\s+in\s+[\w.\[\]'\"]*content\b")
-_TOOLS_NOTE = """You can call these functions:
-<tools>
-{}
-</tools>
-Write each call like this:
-<tool_call>
-{{"name": <the function's name>, "arguments": <a JSON object>}}
-</tool_call>"""
 
 
 def render(
-    template: str,
+    template: Template,
     messages: Any,
     tools: Any,
     variables: Mapping[str, Any],
     add_generation_prompt: bool,
     continue_final_message: bool,
 ) -> str:
-    """Run a Jinja chat template in transformers' sandbox."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError(f"messages must be a non-empty list; got {reprlib.repr(messages)}")
     if tools is not None and not isinstance(tools, list | tuple):
@@ -51,95 +44,71 @@ def render(
     reserved = _RESERVED.intersection(variables)
     if reserved:
         raise ValueError(f"chat_template_kwargs may not set {', '.join(sorted(reserved))}")
-    conversation = [_message(f"messages[{i}]", m) for i, m in enumerate(messages)]
-    if "tools" not in template:
-        conversation = _with_tools_as_text(conversation, tools)
-    for place, message in enumerate(conversation):
-        message["content"] = _content(f"messages[{place}]", message["content"], template)
-    try:
-        result: Any = render_jinja_template(
-            [conversation],
-            tools=list(tools) if tools else None,
-            chat_template=template,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            **variables,
-        )
-    except Exception as error:  # a template is a program, and can raise anything
-        raise ValueError(f"messages: the chat template failed: {error}") from error
-    return result[0][0]
+
+    conversation = [_message(f"messages[{i}]", given) for i, given in enumerate(messages)]
+    describe_tools = bool(tools) and template.ignores_tools
+    for index, message in enumerate(conversation):
+        _fit_role(f"messages[{index}]", message, template)
+        if "tool_calls" in message:
+            _fit_calls(message, None if describe_tools else template.call_style)
+        _fit_content(f"messages[{index}]", message, template)
+    if describe_tools:
+        _describe_tools(conversation, tools, template)
+    text = template.render(
+        conversation,
+        tools=list(tools) if tools else None,
+        add_generation_prompt=add_generation_prompt,
+        continue_final_message=continue_final_message,
+        **variables,
+    )
+    if not text:
+        raise ValueError("messages: the chat template made an empty prompt of them")
+    return text
 
 
-def _message(field: str, message: Any) -> dict[str, Any]:
-    """A checked copy, whose content is a string or a list of parts."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ValueError(f"{field} must be a dict with a role; got {reprlib.repr(message)}")
-    content = message.get("content")
+def as_dict(message: Any) -> Any:
+    """The openai package returns a reply as an object, which callers append to their history."""
+    return message.model_dump() if hasattr(message, "model_dump") else message
+
+
+# Checks
+
+
+def _message(field: str, given: Any) -> Message:
+    """A checked copy without its empty fields, since templates often test only for the key."""
+    given = as_dict(given)
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+        raise ValueError(f"{field} must be a dict with a role; got {reprlib.repr(given)}")
+    message = {key: value for key, value in given.items() if value is not None}
+    if "reasoning" in message:
+        message.setdefault("reasoning_content", message["reasoning"])
+
+    calls = message.pop("tool_calls", [])
+    if not isinstance(calls, list | tuple):
+        raise ValueError(f"{field}.tool_calls must be a list; got {reprlib.repr(calls)}")
+    if calls:
+        message["tool_calls"] = [_call(f"{field}.tool_calls", as_dict(call)) for call in calls]
+
+    content = given.get("content")
     if content is None and message["role"] == "assistant":
-        content = ""  # a turn that only calls tools
+        content = None if calls and "content" in given else ""
     elif isinstance(content, list | tuple):
         content = [_part(f"{field}.content[{i}]", part) for i, part in enumerate(content)] or ""
     elif not isinstance(content, str):
         raise ValueError(
             f"{field}.content must be a string or a list of parts; got {reprlib.repr(content)}"
         )
-    checked = {**message, "content": content}
-    calls = message.get("tool_calls")
-    if calls:
-        listed = calls if isinstance(calls, list | tuple) else [None]
-        checked["tool_calls"] = [_call(f"{field}.tool_calls", call) for call in listed]
-    return checked
+    message["content"] = content
+    return message
 
 
 def _call(field: str, call: Any) -> dict[str, Any]:
-    """OpenAI sends the arguments as a string of JSON, where templates expect a dict."""
     match call:
         case {"function": {"name": str(name), "arguments": arguments}}:
-            if isinstance(arguments, str):
-                with contextlib.suppress(ValueError, RecursionError):
-                    arguments = json.loads(arguments or "{}")
+            return {**call, "function": {"name": name, "arguments": arguments}}
+        case {"name": str(name), "arguments": arguments}:
             return {**call, "function": {"name": name, "arguments": arguments}}
     raise ValueError(f"{field} must be a list of calls, each a function with name and arguments")
-
-
-def _with_tools_as_text(conversation: list[dict[str, Any]], tools: Any) -> list[dict[str, Any]]:
-    """For a template that would drop them, writes tools and calls out in Qwen's form."""
-    for message in conversation:
-        for call in message.pop("tool_calls", None) or ():
-            _append(message, f"<tool_call>\n{_json(call['function'])}\n</tool_call>")
-    if tools:
-        if conversation[0]["role"] != "system":
-            conversation = [{"role": "system", "content": ""}, *conversation]
-        _append(conversation[0], _TOOLS_NOTE.format("\n".join(map(_json, tools))))
-    return conversation
-
-
-def _json(value: Any) -> str:
-    try:
-        return json.dumps(value, ensure_ascii=False)
-    except TypeError as error:
-        raise ValueError(f"tools and their calls must be JSON: {error}") from None
-
-
-def _append(message: dict[str, Any], text: str) -> None:
-    content = message["content"]
-    if isinstance(content, list):
-        content.append({"type": "text", "text": text})
-    else:
-        message["content"] = f"{content}\n{text}" if content else text
-
-
-def _content(field: str, content: str | list[dict[str, Any]], template: str) -> Any:
-    """The content in the form that this template reads."""
-    takes_parts = _LOOP_OVER_PARTS.search(template)
-    if isinstance(content, str):
-        # A template that never asks would loop over the characters, and print nothing.
-        return [_part(field, content)] if takes_parts and "string" not in template else content
-    if takes_parts:
-        return content
-    if any(part["type"] != "text" for part in content):
-        raise ValueError(f"{field}.content: this model's chat template takes only text")
-    return "\n".join(part["text"] for part in content)
 
 
 def _part(field: str, part: Any) -> dict[str, Any]:
@@ -152,3 +121,88 @@ def _part(field: str, part: Any) -> dict[str, Any]:
         case {"type": "video"}:
             return {"type": "video"}
     raise ValueError(f"{field} must be a text, image or video part; got {reprlib.repr(part)}")
+
+
+# Fitting a message to the template
+
+
+def _fit_role(field: str, message: Message, template: Template) -> None:
+    if message["role"] == "developer" and not template.knows_developer:
+        message["role"] = "system"
+    role = template.role(message["role"])
+    if role.takes_text or role.takes_parts:
+        return
+    if message["role"] == "tool" and (role.is_dropped or template.ignores_tools):
+        message["role"] = "user"
+        message["content"] = hermes.write_result(_joined(field, message["content"]))
+    elif role.is_dropped and not template.role("user").is_dropped:
+        raise ValueError(
+            f"{field}.role: this chat template leaves out messages of the role "
+            f"{reprlib.repr(message['role'])}"
+        )
+
+
+def _fit_calls(message: Message, style: CallStyle | None) -> None:
+    """Without a style of the template's own, the calls become text."""
+    for call in message["tool_calls"]:
+        function = call["function"]
+        arguments = function["arguments"]
+        if style and style.arguments_as_text:
+            if not isinstance(arguments, str):
+                function["arguments"] = _json(arguments)
+        elif isinstance(arguments, str):  # as OpenAI sends them
+            with contextlib.suppress(ValueError, RecursionError):
+                function["arguments"] = json.loads(arguments or "{}")
+    if style is None:
+        for call in message.pop("tool_calls"):
+            _append(message, hermes.write_call(_json(call["function"])))
+    elif not message["content"] and message["content"] not in style.empty_contents:
+        message["content"] = style.empty_contents[0]
+
+
+def _fit_content(field: str, message: Message, template: Template) -> None:
+    role = template.role(message["role"])
+    content = message["content"]
+    if isinstance(content, list) and not role.takes_parts:
+        message["content"] = _joined(field, content)
+    elif isinstance(content, str) and role.takes_parts and not role.takes_text:
+        message["content"] = [_part(field, content)]
+
+
+def _describe_tools(conversation: list[Message], tools: Any, template: Template) -> None:
+    """Writes the tools into the first message, which is a system message if there may be one."""
+    from transformers.utils.chat_template_utils import get_json_schema
+
+    try:
+        schemas = [get_json_schema(tool) if callable(tool) else tool for tool in tools]
+    except Exception as error:  # transformers raises its own kinds for hints and docstrings
+        raise ValueError(f"tools: {error}") from None
+    system = template.role("system")
+    has_system = conversation[0]["role"] in ("system", "developer")
+    if not has_system and (system.takes_text or system.takes_parts):
+        conversation.insert(0, {"role": "system", "content": ""})
+    _append(conversation[0], hermes.describe([_json(schema) for schema in schemas]))
+    _fit_content("tools", conversation[0], template)
+
+
+def _joined(field: str, content: str | list[dict[str, Any]]) -> str:
+    if isinstance(content, str):
+        return content
+    if any(part["type"] != "text" for part in content):
+        raise ValueError(f"{field}.content: this model's chat template takes only text here")
+    return "\n".join(part["text"] for part in content)
+
+
+def _append(message: Message, text: str) -> None:
+    content = message["content"]
+    if isinstance(content, list):
+        content.append({"type": "text", "text": text})
+    else:
+        message["content"] = f"{content}\n{text}" if content else text
+
+
+def _json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"tools and their calls must be JSON: {error}") from None

@@ -6,13 +6,15 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from jaxserve.text import chat
+from jaxserve.text.template import Template, read_template
 from jaxserve.text.vocabulary import Vocabulary, load_transformers_tokenizer, load_vocabulary
 from jaxserve.validation import check_text
 
@@ -53,6 +55,7 @@ class Codec:
 
         added = pipeline.get_added_tokens_decoder()
         self.size = max(pipeline.get_vocab_size(False), max(added, default=0) + 1)
+        self.added_ids = frozenset(added)
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
         eos = vocabulary.special_tokens.get("eos_token")
         self.eos_token_id: int | None = pipeline.token_to_id(eos) if eos else None
@@ -65,6 +68,7 @@ class Codec:
         self._bytes = _PerToken(self._spell)
         self._plain_bytes = _PerToken(lambda t: b"" if t in self.special_ids else self._bytes[t])
         self._texts = _PerToken(lambda token: self._bytes[token].decode(errors="replace"))
+        self._templates = lru_cache(16)(partial(Template, special_tokens=vocabulary.special_tokens))
 
     @classmethod
     def load(
@@ -75,6 +79,12 @@ class Codec:
     ) -> Codec:
         source = os.path.expanduser(name_or_folder)
         return cls(*load_vocabulary(source, revision, in_subprocess), source, revision)
+
+    @classmethod
+    def from_snapshot(cls, hub_name: str, folder: Path, in_subprocess: bool = False) -> Codec:
+        """By name, since transformers picks the class of some tokenizers by their hub name."""
+        commit = folder.name
+        return cls(*load_vocabulary(hub_name, commit, in_subprocess, str(folder)), hub_name, commit)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -87,6 +97,48 @@ class Codec:
             return self.pipeline.encode(text, add_special_tokens=add_special_tokens).ids
         # Only the batch call gives up the GIL, which the engine's thread needs.
         return self.pipeline.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_context(self, text: str) -> list[int]:
+        """A text that will go on. It gets the tokenizer's opening tokens, but no closing EOS."""
+        return [*self._opening_ids, *self.encode(text, add_special_tokens=False)]
+
+    @cached_property
+    def _opening_ids(self) -> list[int]:
+        encoding = self.pipeline.encode("a")
+        is_added = [*encoding.special_tokens_mask, 0]
+        return encoding.ids[: is_added.index(0)]
+
+    def encode_mid_text(self, text: str) -> list[int]:
+        """Tokens that spell a text after other tokens. SentencePiece would add a space to it."""
+        alone = self.encode(text, add_special_tokens=False)
+        for lead in ("\n", "\0"):  # characters that seldom merge with the next
+            before = self.encode(lead, add_special_tokens=False)
+            both = self.encode(lead + text, add_special_tokens=False)
+            if self.decode(before + alone, False) == self.decode(both, False):
+                break
+            if both[: len(before)] == before:
+                return both[len(before) :]
+        return alone
+
+    def encode_continuation(self, context: str, continuation: str) -> list[int]:
+        """Tokens that, after the context's own, spell the whole text.
+
+        They are those of the whole text, unless one of those spans the join.
+        """
+        before = self.encode(context, add_special_tokens=False)
+        whole = self.encode(context + continuation, add_special_tokens=False)
+        if whole[: len(before)] == before:
+            after = whole[len(before) :]
+        else:
+            after = self.encode_mid_text(continuation)
+            if self.decode(before + after, False) != self.decode(whole, False):
+                after = []
+        if continuation and not after:
+            raise ValueError(
+                f"the tokenizer cannot split the text between {context[-20:]!r} and "
+                f"{continuation[:20]!r}; move the join, or give token ids"
+            )
+        return after
 
     def decode(self, ids: Sequence[int] | np.ndarray, skip_special_tokens: bool = True) -> str:
         tokens = ids.tolist() if isinstance(ids, np.ndarray) else ids
@@ -128,11 +180,8 @@ class Codec:
         bare = word.lstrip(" ")
         forms = [bare, f" {bare}"] if bare else [word]
         found = [tuple(self.encode(form, add_special_tokens=False)) for form in forms]
-        if bare and not self._byte_level:
-            # SentencePiece puts a space before any text, so the bare form needs a line before it.
-            line, both = (self.encode(t, add_special_tokens=False) for t in ("\n", f"\n{bare}"))
-            if both[: len(line)] == line:
-                found.append(tuple(both[len(line) :]))
+        if bare:
+            found.append(tuple(self.encode_mid_text(bare)))
         found = [ids for ids in dict.fromkeys(found) if ids]
         if not found:
             raise ValueError(f"bad_words: {word!r} has no tokens in this tokenizer; remove it")
@@ -144,7 +193,7 @@ class Codec:
         messages: Sequence[Mapping[str, Any]],
         *,
         tools: Sequence[Any] | None = None,
-        chat_template: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -152,18 +201,20 @@ class Codec:
         """The prompt for a conversation. It has its special tokens: encode it without more."""
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise ValueError(f"chat_template_kwargs must be a dict; got {chat_template_kwargs!r}")
-        template = self._template(chat_template, bool(tools))
-        variables = {**self._vocabulary.special_tokens, **(chat_template_kwargs or {})}
+        template = self.template(chat_template, bool(tools))
+        variables = chat_template_kwargs or {}
         return chat.render(
             template, messages, tools, variables, add_generation_prompt, continue_final_message
         )
 
-    def _template(self, given: str | None, has_tools: bool) -> str:
+    def template(self, given: Any = None, has_tools: bool = False) -> Template:
+        """The tokenizer's own, or one given by its name there, its source or its file."""
         named = self._vocabulary.chat_templates
-        if given is not None:
-            return named.get(check_text("chat_template", given), given)
-        if has_tools and "tool_use" in named:
-            return named["tool_use"]
-        if "default" not in named:
-            raise ValueError("chat_template: this tokenizer has none; pass one, or send a prompt")
-        return named["default"]
+        if given is None:
+            given = "tool_use" if has_tools and "tool_use" in named else "default"
+            if given not in named:
+                raise ValueError(
+                    "chat_template: this tokenizer has none; pass one, or send a prompt"
+                )
+        is_name = isinstance(given, str) and given in named
+        return self._templates(named[given] if is_name else read_template(given))

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import copy
 import json
+import re
 import threading
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from jaxserve.core.constraints import forbid
 from jaxserve.sampling_params import StructuredOutputsParams
 from jaxserve.text.codec import Codec
+from jaxserve.text.reasoning import Phase
+from jaxserve.text.thinking import Thinking
+from jaxserve.text.tools.calls import json_rule
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
-# Given free white space, a model can write it until max_tokens.
-_JSON_STYLE: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-}
+_TAG = re.compile(r"<[!-~]*>")
 
 
 class _Vocabulary(NamedTuple):
@@ -32,14 +33,34 @@ class _Vocabulary(NamedTuple):
 
 
 class Grammar:
-    """Where one sample stands in its grammar."""
+    """Where one sample stands in its reasoning, if that is followed, and then in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: _Vocabulary) -> None:
+    def __init__(self, matcher: LLMatcher | None, vocabulary: _Vocabulary) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
+        self._thinking: Thinking | None = None
+        self._min_tokens = 0  # that are still to come
+        self._stop_ids: list[int] = []
 
-    def copy(self) -> Grammar:
-        return Grammar(self._matcher.deep_copy(), self._vocabulary)
+    def copy(self, thinking: Thinking | None = None) -> Grammar:
+        """One for a new sample, which may reason first."""
+        grammar = copy.copy(self)
+        grammar._matcher = self._matcher.deep_copy() if self._matcher else None
+        if thinking and thinking.phase is not Phase.AFTER:
+            grammar._thinking = thinking
+        return grammar
+
+    def prolong(self, min_tokens: int, stop_ids: Collection[int]) -> None:
+        """Bans the stop tokens for `min_tokens` tokens, except where nothing else may come."""
+        self._min_tokens = min_tokens
+        self._stop_ids = list(stop_ids)
+
+    @property
+    def error(self) -> str:
+        """Why llguidance gave up, if it has."""
+        if self._matcher is None:
+            return ""
+        return self._matcher.get_error().removesuffix("\n<non-verbose/>")[:500]
 
     @classmethod
     def fill_masks(cls, grammars: Sequence[Grammar], masks: np.ndarray) -> None:
@@ -51,14 +72,44 @@ class Grammar:
         from llguidance.numpy import fill_next_token_bitmask_par
 
         tokenizer, threads, size = grammars[0]._vocabulary
-        matchers = [(grammar._matcher, row) for row, grammar in enumerate(grammars)]
-        words = -(-tokenizer.vocab_size // 32)
-        filled = masks if words == masks.shape[1] else np.empty((len(masks), words), np.uint32)
-        fill_next_token_bitmask_par(threads, matchers, filled.view(np.int32))
-        if filled is not masks:
-            masks[:] = filled[:, : masks.shape[1]]
+        matchers = []
+        adjusted = []
+        for row, grammar in enumerate(grammars):
+            thinking = grammar._thinking
+            if grammar._matcher and not (thinking and thinking.phase is Phase.INSIDE):
+                matchers.append((grammar._matcher, row))
+            if thinking or grammar._min_tokens > 0 or not grammar._matcher:
+                adjusted.append(row)
+
+        if matchers:
+            words = -(-tokenizer.vocab_size // 32)
+            filled = masks if words == masks.shape[1] else np.empty((len(masks), words), np.uint32)
+            fill_next_token_bitmask_par(threads, matchers, filled.view(np.int32))
+            if filled is not masks:
+                masks[:] = filled[:, : masks.shape[1]]
+        for row in adjusted:
+            grammars[row]._adjust(masks[row])
         masks[:, -1] &= 0xFFFFFFFF >> (-size % 32)
         masks[[row for matcher, row in matchers if matcher.is_error()]] = 0
+
+    def _adjust(self, mask: np.ndarray) -> None:
+        """Lays the reasoning and min_tokens over llguidance's mask, or over none."""
+        thinking = self._thinking
+        if thinking and thinking.forced:
+            mask[:] = 0
+            _allow(mask, thinking.forced[:1])
+        elif self._matcher is None:
+            mask[:] = 0xFFFFFFFF
+        elif thinking and thinking.phase is Phase.INSIDE:
+            mask[:] = 0xFFFFFFFF
+            forbid(mask, self._vocabulary.tokenizer.eos_tokens)  # the answer is still to come
+        elif thinking:
+            _allow(mask, thinking.extra_tokens)
+        if self._min_tokens > 0:
+            longer = mask.copy()
+            forbid(longer, self._stop_ids)
+            if longer.any():
+                mask[:] = longer
 
     def mask(self) -> np.ndarray:
         masks = np.empty((1, -(-self._vocabulary.size // 32)), np.uint32)
@@ -67,8 +118,36 @@ class Grammar:
 
     def accept(self, token: int) -> None:
         """Move past a token. One that the mask did not allow fails the grammar."""
-        if not self._matcher.is_stopped():
+        self._min_tokens -= 1
+        if self._thinking:
+            self._accept_while_thinking(self._thinking, int(token))
+        elif self._matcher and not self._matcher.is_stopped():
             self._matcher.consume_token(int(token))
+
+    def _accept_while_thinking(self, thinking: Thinking, token: int) -> None:
+        phase = thinking.phase
+        was_forced = bool(thinking.forced)
+        answer = thinking.accept(token)
+        if thinking.phase is Phase.AFTER:
+            self._thinking = None
+        matcher = self._matcher
+        if matcher is None:
+            return
+        if thinking.phase is Phase.BEFORE:
+            # These tokens may start the marker or the answer, so the grammar follows while it can.
+            if not was_forced and not matcher.try_consume_tokens([token]):
+                thinking.force_start()
+        elif phase is Phase.BEFORE and thinking.phase is Phase.INSIDE:
+            matcher.reset()
+        elif answer is None:
+            matcher.consume_token(token)
+        elif answer:
+            matcher.consume_tokens(self._vocabulary.tokenizer.tokenize_bytes(answer))
+
+
+def _allow(mask: np.ndarray, tokens: Iterable[int]) -> None:
+    for token in tokens:
+        mask[token // 32] |= np.uint32(1 << token % 32)
 
 
 class Grammars:
@@ -78,23 +157,53 @@ class Grammars:
         self._codec = codec
         self._vocab_size = vocab_size
         self._eos_ids = sorted(eos_ids)
+        added = [codec.token_text(token) for token in codec.added_ids]
+        self._added_texts = [text for text in added if text.strip()]
         self._vocabulary: _Vocabulary | None = None
         self._lock = threading.Lock()
 
-    def compile(self, params: StructuredOutputsParams) -> Grammar:
+    def compile(self, params: StructuredOutputsParams | None) -> Grammar:
+        """Without params, any text is allowed."""
         from llguidance import LLMatcher, LLParserLimits
 
         try:
-            limits = LLParserLimits(verbose_errors=False)
             vocabulary = self._get_vocabulary()
-            matcher = LLMatcher(vocabulary.tokenizer, _source(params), log_level=0, limits=limits)
+            if params is None:
+                return Grammar(None, vocabulary)
+            limits = LLParserLimits(verbose_errors=False)
+            source = LLMatcher.grammar_from_lark(self._lark(params))
+            matcher = LLMatcher(vocabulary.tokenizer, source, log_level=0, limits=limits)
         except ValueError as error:
-            raise ValueError(f"structured_outputs: {error}") from None
+            field = "structured_outputs" if params else "thinking_token_budget"
+            raise ValueError(f"{field}: {error}") from None
         grammar = Grammar(matcher, vocabulary)
         if not grammar.mask().any():
-            reason = matcher.get_error()[:500] or "no text matches it"
+            reason = grammar.error or "no text matches it"
             raise ValueError(f"structured_outputs cannot be used: {reason}")
         return grammar
+
+    def _lark(self, params: StructuredOutputsParams) -> str:
+        from llguidance import regex_to_lark
+        from llguidance.gbnf_to_lark import any_to_lark
+
+        if params.regex is not None:
+            lark = f"start: /{regex_to_lark(params.regex, '')}/"
+        elif params.choice is not None:
+            options = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in params.choice)
+            lark = f"start: CHOICE\nCHOICE: {options}"
+        elif params.grammar is not None:
+            try:
+                lark = any_to_lark(params.grammar)
+            except Exception as error:  # its parser raises a bare Exception
+                raise ValueError(f"the grammar is neither Lark nor GBNF: {error}") from None
+        else:
+            schema = {"type": "object"} if params.json is None else params.json
+            lark = f"start: {json_rule(json.loads(schema) if isinstance(schema, str) else schema)}"
+        if names_text(params, *self._added_texts):
+            # Where the text is fixed, llguidance would allow only its own tokens for it, and its
+            # tokenizer does not produce the added ones.
+            return f'%llguidance {{"no_forcing": true}}\n{lark}'
+        return lark
 
     def _get_vocabulary(self) -> _Vocabulary:
         """Built at first use, since it takes up to a second."""
@@ -105,7 +214,7 @@ class Grammars:
         with self._lock:
             if self._vocabulary is None:
                 tokenizer = LLTokenizer(
-                    self._codec.pipeline.to_str(),
+                    _tokenizer_json(self._codec),
                     n_vocab=max(self._vocab_size, self._codec.size),
                     eos_token=self._eos_ids,
                 )
@@ -113,13 +222,24 @@ class Grammars:
             return self._vocabulary
 
 
-def _source(params: StructuredOutputsParams) -> str:
-    from llguidance import LLMatcher
+def names_text(params: StructuredOutputsParams, *texts: str) -> bool:
+    """Whether a form spells out any of these texts, with or without escapes."""
+    source = str([value for value in vars(params).values() if value]).replace("\\", "")
+    return any(text in source for text in texts)
 
-    if params.regex is not None:
-        return LLMatcher.grammar_from_regex(params.regex)
-    if params.choice is not None:
-        options = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in params.choice)
-        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
-    schema = {"type": "object"} if params.json is None else params.json
-    return LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_STYLE)
+
+def _tokenizer_json(codec: Codec) -> str:
+    """The tokenizer, with its ordinary added tokens as plain entries of the vocabulary.
+
+    llguidance takes any added token in angle brackets for a special one, which matches no text.
+    """
+    tokenizer = json.loads(codec.pipeline.to_str())
+    vocab = tokenizer["model"]["vocab"]
+    added = tokenizer["added_tokens"]
+    if isinstance(vocab, dict):
+        vocab.update({token["content"]: token["id"] for token in added})
+        # Printable ASCII is spelled alike in every kind of vocabulary.
+        tokenizer["added_tokens"] = [
+            token for token in added if token["special"] or not _TAG.fullmatch(token["content"])
+        ]
+    return json.dumps(tokenizer)

@@ -36,14 +36,20 @@ class Vocabulary:
 def load_transformers_tokenizer(source: str, revision: str | None) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
+    # `load_vocabulary` has fetched the files.
+    return AutoTokenizer.from_pretrained(
+        source, revision=revision, trust_remote_code=False, local_files_only=True
+    )
 
 
 def load_vocabulary(
-    source: str, revision: str | None, in_subprocess: bool = False
+    source: str, revision: str | None, in_subprocess: bool = False, snapshot: str | None = None
 ) -> tuple[Tokenizer, Vocabulary]:
-    """With `in_subprocess`, a build runs in another process, and leaves the GIL to others."""
-    folder = _folder(source, revision)
+    """With `in_subprocess`, a build runs in another process, and leaves the GIL to others.
+
+    `snapshot` is the folder of a hub model whose files have been fetched already.
+    """
+    folder = Path(snapshot) if snapshot else _folder(source, revision)
     files = sorted(path for name in TOKENIZER_FILES for path in folder.glob(name) if path.is_file())
     if not any(path.name.startswith(("tokenizer.", "vocab.", "tekken.")) for path in files):
         raise ValueError(
@@ -52,7 +58,7 @@ def load_vocabulary(
         )
     saved = cache_home() / "tokenizers" / f"{_fingerprint(source, folder, files)}.jsonl"
     if in_subprocess and not saved.exists() and "transformers" not in sys.modules:
-        _fill_cache_in_subprocess(source, revision)
+        _fill_cache_in_subprocess(source, revision, snapshot)
     try:
         header, pipeline = saved.read_text(encoding="utf-8").split("\n", 1)
         return Tokenizer.from_str(pipeline), Vocabulary(**json.loads(header))
@@ -63,11 +69,11 @@ def load_vocabulary(
     return Tokenizer.from_str(pipeline), vocabulary
 
 
-def _fill_cache_in_subprocess(source: str, revision: str | None) -> None:
+def _fill_cache_in_subprocess(source: str, revision: str | None, snapshot: str | None) -> None:
     """Runs a command that builds and saves. If it fails, the caller builds, and meets the error."""
     code = (
         f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; from {__name__} import "
-        f"load_vocabulary; load_vocabulary({source!r}, {revision!r})"
+        f"load_vocabulary; load_vocabulary({source!r}, {revision!r}, False, {snapshot!r})"
     )
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         subprocess.run([sys.executable, "-c", code], input=b"", capture_output=True, timeout=120)

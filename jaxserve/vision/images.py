@@ -7,6 +7,7 @@ import io
 import os
 import reprlib
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from PIL import ExifTags, Image, ImageOps
 MAX_PIXELS = 64_000_000
 # Pillow knows dozens more, some of which it hands to other programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+_NORMALIZED = 4  # no pixel is this many standard deviations above the mean
+_OVERSHOOT = 64  # how far past black and white a bicubic resize of floats may go
 # A PIL image reads its file on first use, and the same one may come to several threads at once.
 _LOADING = threading.Lock()
 
@@ -27,6 +30,11 @@ def read_image(source: Any, max_pixels: int = MAX_PIXELS) -> Image.Image:
     if isinstance(source, Image.Image):
         with _LOADING:
             return _decode(source, max_pixels)
+    if isinstance(source, Mapping) and source.keys() == {"bytes", "path"}:  # a dataset's, undecoded
+        source = source["bytes"] or source["path"]
+    if isinstance(source, str):
+        is_data = source[:5].lower() == "data:"
+        source = data_url_bytes(source) if is_data else source.removeprefix("file://")
     if isinstance(source, bytes | bytearray | memoryview):
         return _read_file(io.BytesIO(source), "the image", max_pixels)
     if isinstance(source, str | os.PathLike):
@@ -35,10 +43,31 @@ def read_image(source: Any, max_pixels: int = MAX_PIXELS) -> Image.Image:
             raise ValueError(f"{name} is not a file; give a path, bytes, a PIL image or an array")
         return _read_file(os.fspath(source), name, max_pixels)
     if hasattr(source, "__array__"):
-        return _decode(_from_array(np.asarray(source)), max_pixels)
+        pixels = _on_host(source)
+        return _decode(_from_array(pixels, _white([pixels])), max_pixels)
     raise ValueError(
         f"an image must be a PIL image, an array, bytes or a path; got {reprlib.repr(source)}"
     )
+
+
+def read_video(video: Any, max_pixels: int = MAX_PIXELS) -> list[Image.Image]:
+    """Decode a list of images, or a 4-D array of them."""
+    is_frames = isinstance(video, list | tuple) or getattr(video, "ndim", None) == 4
+    if not is_frames or not len(video):
+        raise ValueError(
+            f"a video must be a list or a 4-D array of frames; got {reprlib.repr(video)}"
+        )
+    sources = [_on_host(frame) if hasattr(frame, "__array__") else frame for frame in video]
+    # One scale for all the frames, since a dark one does not show which it is.
+    white = _white([source for source in sources if isinstance(source, np.ndarray)])
+    frames = []
+    for source in sources:
+        image = _from_array(source, white) if isinstance(source, np.ndarray) else source
+        frames.append(read_image(image, max_pixels))
+    sizes = {frame.size for frame in frames}
+    if len(sizes) > 1:
+        raise ValueError(f"a video's frames must be of one size; got {sorted(sizes)}")
+    return frames
 
 
 def data_url_bytes(url: Any) -> bytes:
@@ -90,7 +119,32 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _from_array(array: np.ndarray) -> Image.Image:
+def _on_host(array: Any) -> np.ndarray:
+    if hasattr(array, "detach"):  # PyTorch's, which may be on a GPU, or in bfloat16
+        array = array.detach().cpu()
+        array = array.float() if array.is_floating_point() else array
+    array = np.asarray(array)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def _white(arrays: list[np.ndarray]) -> int:
+    """The value of white in arrays of floats: 1 or 255."""
+    floats = [array for array in arrays if array.dtype.kind == "f" and array.size]
+    low = np.min([array.min() for array in floats], initial=0)
+    high = np.max([array.max() for array in floats], initial=0)
+    if low >= 0 and high <= 1:
+        return 1
+    # Small values are those of a normalized image, unless they are whole, as in a dark one.
+    is_scaled = high > _NORMALIZED or (low >= 0 and not any((a % 1).any() for a in floats))
+    if is_scaled and low >= -_OVERSHOOT and high <= 255 + _OVERSHOOT:
+        return 255
+    raise ValueError(
+        "an image array must hold floats from 0 to 1 or from 0 to 255, not normalized ones; "
+        f"this one goes from {low:g} to {high:g}"
+    )
+
+
+def _from_array(array: np.ndarray, float_white: int) -> Image.Image:
     channels = (1, 3, 4)
     if array.ndim == 3 and array.shape[-1] not in channels and array.shape[0] in channels:
         array = np.moveaxis(array, 0, -1)
@@ -100,12 +154,13 @@ def _from_array(array: np.ndarray) -> Image.Image:
             "an image array must be [height, width], with 1, 3 or 4 channels after or before; "
             f"got shape {array.shape}"
         )
-    if array.dtype != np.uint8:
-        white = 255 if array.dtype.kind in "iu" else 1
-        if array.dtype.kind not in "iufb" or not 0 <= array.min() <= array.max() <= white:
-            raise ValueError(
-                "an image array must hold integers from 0 to 255 or floats from 0 to 1; "
-                f"this one, of {array.dtype}, does not"
-            )
-        array = np.rint(array * (255 / white)).astype(np.uint8)
+    if array.dtype.kind in "fb":
+        white = float_white if array.dtype.kind == "f" else 1
+        array = np.rint(array * (255 / white)).clip(0, 255)
+    elif array.dtype.kind not in "iu" or not 0 <= array.min() <= array.max() <= 255:
+        raise ValueError(
+            "an image array must hold floats, or integers from 0 to 255; "
+            f"this one, of {array.dtype}, does not"
+        )
+    array = array.astype(np.uint8, copy=False)
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)

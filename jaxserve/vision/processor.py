@@ -82,17 +82,28 @@ def read_options(options: Any, names: Sequence[str], edges: Mapping[str, str]) -
         return {}
     if not isinstance(options, Mapping):
         raise ValueError(f"mm_processor_kwargs must be a dict; got {options!r}")
-    for name in options:
+    given = {name: value for name, value in options.items() if value is not None}
+    if given.pop("do_sample_frames", False):
+        raise ValueError(
+            "mm_processor_kwargs: do_sample_frames must be False, since every frame is used; "
+            "sample the frames first"
+        )
+    for name in given:
         if name != "size" and name not in names:
             raise ValueError(
                 f"mm_processor_kwargs: {name!r} is not an option of this model; "
                 f"it takes size, {', '.join(names)}"
             )
-    given = {name: value for name, value in options.items() if value is not None}
     size = given.pop("size", {})
     if not isinstance(size, Mapping) or not size.keys() <= edges.keys():
         raise ValueError(f"mm_processor_kwargs: size must be a dict of {list(edges)}; got {size!r}")
     return {edges[edge]: value for edge, value in size.items()} | given
+
+
+def checked_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"mm_processor_kwargs: {name} must be True or False; got {value!r}")
+    return value
 
 
 def checked_number(name: str, value: Any, low: float, high: float) -> float:

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from jaxserve.core.prompt import ImageSpan, Prompt
 from jaxserve.text.codec import Codec
 from jaxserve.vision.config import ImageConfig
-from jaxserve.vision.images import data_url_bytes, read_image
+from jaxserve.vision.images import read_image, read_video
+from jaxserve.vision.parts import as_list, source_and_options
 from jaxserve.vision.processor import Expansion
 
 
@@ -89,7 +89,7 @@ class VisionPrompts:
         pictures: dict[str, list[_Picture]] = {}
         room = self.max_model_len
         for kind, given in (data or {}).items():
-            sources = _as_list(kind, given)
+            sources = as_list(kind, given)
             if sources and kind not in self.placeholders:
                 takes = " and ".join(self.placeholders)
                 raise ValueError(f"multi_modal_data has {kind!r}, but this model takes {takes}")
@@ -98,9 +98,10 @@ class VisionPrompts:
                 raise ValueError(
                     f"the prompt has {len(sources)} {kind}s, and limit_mm_per_prompt allows {limit}"
                 )
-            for index, source in enumerate(sources):
+            for index, entry in enumerate(sources):
                 try:
-                    picture = self._picture(kind, source, options, room)
+                    source, own = source_and_options(kind, entry, options, index, len(sources))
+                    picture = self._picture(kind, source, own, room)
                 except ValueError as error:
                     raise ValueError(f"multi_modal_data[{kind!r}][{index}]: {error}") from None
                 pictures.setdefault(kind, []).append(picture)
@@ -114,7 +115,7 @@ class VisionPrompts:
             frames = [read_image(source, self.max_image_pixels)]
         else:
             processor = config.video.with_options(options)
-            frames = self._read_video(source)
+            frames = read_video(source, self.max_image_pixels)
         expansion = processor.expand(frames, self.placeholders[kind], self.codec, room)
         if expansion.span_length > config.max_image_tokens:
             raise ValueError(
@@ -127,18 +128,6 @@ class VisionPrompts:
             digest.update(frame.tobytes())
         return _Picture(digest.digest(), expansion)
 
-    def _read_video(self, video: Any) -> list[Image.Image]:
-        is_frames = isinstance(video, list | tuple) or getattr(video, "ndim", None) == 4
-        if not is_frames or not len(video):
-            raise ValueError(
-                f"a video must be a list or a 4-D array of frames; got {reprlib.repr(video)}"
-            )
-        frames = [read_image(frame, self.max_image_pixels) for frame in video]
-        sizes = {frame.size for frame in frames}
-        if len(sizes) > 1:
-            raise ValueError(f"a video's frames must be of one size; got {sorted(sizes)}")
-        return frames
-
     def _spans(self, offset: int, picture: _Picture) -> list[ImageSpan]:
         expansion = picture.expansion
         pixels = self._rendered.get(picture.key)
@@ -150,43 +139,6 @@ class VisionPrompts:
             key = hashlib.sha256(picture.key + index.to_bytes(4)).digest()
             spans.append(ImageSpan(offset + start, expansion.span_length, key, pixels[index]))
         return spans
-
-
-def pictures_in(messages: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """The `multi_modal_data` of a conversation that has been rendered without error."""
-    data: dict[str, list[Any]] = {}
-    for index, message in enumerate(messages):
-        content = message.get("content")
-        if not isinstance(content, list | tuple):
-            continue
-        for part in content:
-            if isinstance(part, str) or part["type"] == "text":
-                continue
-            kind = part["type"]
-            source = part.get(kind)
-            if source is None:
-                raise ValueError(
-                    f"messages[{index}]: a part of type {kind!r} needs the key {kind!r}"
-                )
-            if kind == "image_url":
-                url = source.get("url") if isinstance(source, Mapping) else source
-                source = data_url_bytes(url)
-            data.setdefault("video" if kind == "video" else "image", []).append(source)
-    return data
-
-
-def _as_list(kind: str, given: Any) -> list[Any]:
-    """One picture or several, as a list. A bare list of frames is one video."""
-    if given is None:
-        return []
-    if not isinstance(given, list | tuple):
-        is_batch = getattr(given, "ndim", None) == (5 if kind == "video" else 4)
-        return list(given) if is_batch else [given]
-    if kind == "video" and given:
-        first = given[0]
-        if not isinstance(first, list | tuple) and getattr(first, "ndim", None) != 4:
-            return [given]
-    return list(given)
 
 
 def _locate(

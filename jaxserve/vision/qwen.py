@@ -13,11 +13,18 @@ from PIL import Image
 
 from jaxserve.models.towers.config import VisionConfig
 from jaxserve.text.codec import Codec
-from jaxserve.vision.processor import Expansion, Processor, checked_number, read_options
+from jaxserve.vision.processor import (
+    Expansion,
+    Processor,
+    checked_flag,
+    checked_number,
+    read_options,
+)
 
 MAX_ASPECT_RATIO = 200  # Qwen's own limit
 # The keys of transformers' `size`. Whatever their names say, they are areas.
 _EDGES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
+_OPTIONS = ("min_pixels", "max_pixels", "fps", "resized_height", "resized_width", "do_resize")
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,10 @@ class QwenProcessor(Processor):
     min_pixels: int = 56 * 56
     max_pixels: int = 1280 * 28 * 28
     fps: float = 2.0
+    # A size to take in place of the image's own, before it is rounded and bounded.
+    resized_height: int | None = None
+    resized_width: int | None = None
+    do_resize: bool = True
 
     @classmethod
     def required_settings(cls, tower: VisionConfig) -> dict[str, Any]:
@@ -50,9 +61,13 @@ class QwenProcessor(Processor):
         return self.with_options(options)
 
     def with_options(self, options: Any) -> Self:
-        given = read_options(options, ("min_pixels", "max_pixels", "fps"), _EDGES)
+        given = read_options(options, _OPTIONS, _EDGES)
         checked = {name: _checked(name, value) for name, value in given.items()}
         changed = dataclasses.replace(self, **checked)
+        if (changed.resized_height is None) != (changed.resized_width is None):
+            raise ValueError("mm_processor_kwargs: resized_height and resized_width go together")
+        if changed.resized_height and not changed.do_resize:
+            raise ValueError("mm_processor_kwargs: resized_height needs do_resize=True")
         if changed.min_pixels <= changed.max_pixels:
             return changed
         if "min_pixels" not in given:
@@ -78,7 +93,9 @@ class QwenProcessor(Processor):
         """One span for an image, or one for each pair of a video's frames."""
         tower = self.tower
         depth = tower.frames_per_patch
-        rows, columns = self._grid(frames[0].height, frames[0].width)
+        height = self.resized_height or frames[0].height
+        width = self.resized_width or frames[0].width
+        rows, columns = self._grid(height, width)
         spans = math.ceil(len(frames) / depth)
         span_length = rows * columns
         length = spans * span_length
@@ -110,6 +127,12 @@ class QwenProcessor(Processor):
                 "times the other; crop or pad it"
             )
         side = self.tower.token_size
+        if not self.do_resize:
+            if height % side or width % side:
+                raise ValueError(
+                    f"it is {width}x{height}, and do_resize=False needs multiples of {side}"
+                )
+            return height // side, width // side
         rows = round(height / side)
         columns = round(width / side)
         area = rows * columns * side**2
@@ -125,8 +148,10 @@ class QwenProcessor(Processor):
 
 
 def _checked(name: str, value: Any) -> Any:
+    if name == "do_resize":
+        return checked_flag(name, value)
     if name != "fps":
         return int(checked_number(name, value, 1, 2**32))
     if isinstance(value, list | tuple) and len(value) == 1:
-        (value,) = value  # qwen-vl-utils gives one for each video
+        (value,) = value  # the engine's own options may come from qwen-vl-utils too
     return checked_number(name, value, 0.001, 1000)

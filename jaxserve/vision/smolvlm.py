@@ -13,7 +13,13 @@ from PIL import Image
 
 from jaxserve.models.towers.config import VisionConfig
 from jaxserve.text.codec import Codec
-from jaxserve.vision.processor import Expansion, Processor, checked_number, read_options
+from jaxserve.vision.processor import (
+    Expansion,
+    Processor,
+    checked_flag,
+    checked_number,
+    read_options,
+)
 
 MAX_LONGEST_EDGE = 4096  # SmolVLM's own limit
 _BORDER = "<fake_token_around_image>"
@@ -29,6 +35,7 @@ class SmolVLMProcessor(Processor):
 
     longest_edge: int = 4 * 364  # the length that an image is scaled to
     do_image_splitting: bool = True  # whether it is then cut into tiles
+    do_resize: bool = True  # whether it is scaled at all
 
     @classmethod
     def required_settings(cls, tower: VisionConfig) -> dict[str, Any]:
@@ -40,7 +47,8 @@ class SmolVLMProcessor(Processor):
         return self.with_options(dict(size=size, do_image_splitting=splitting))
 
     def with_options(self, options: Any) -> Self:
-        given = read_options(options, ("do_image_splitting",), {"longest_edge": "longest_edge"})
+        names = ("do_image_splitting", "do_resize")
+        given = read_options(options, names, {"longest_edge": "longest_edge"})
         checked = {name: _checked(name, value) for name, value in given.items()}
         return dataclasses.replace(self, **checked)
 
@@ -60,7 +68,9 @@ class SmolVLMProcessor(Processor):
         assert side is not None
 
         # transformers resizes twice, and the pixels would differ if we did it once.
-        sizes = [_scaled(image.size, self.longest_edge, multiple=2)]
+        sizes = [
+            _scaled(image.size, self.longest_edge, multiple=2) if self.do_resize else image.size
+        ]
         tiles: list[tuple[int, ...]] = []  # row and column
         if self.do_image_splitting:
             longest = math.ceil(max(sizes[0]) / side) * side
@@ -117,6 +127,4 @@ def _scaled(size: Size, longest: int, multiple: int) -> Size:
 def _checked(name: str, value: Any) -> Any:
     if name == "longest_edge":
         return int(checked_number(name, value, 1, MAX_LONGEST_EDGE))
-    if not isinstance(value, bool):
-        raise ValueError(f"mm_processor_kwargs: {name} must be True or False; got {value!r}")
-    return value
+    return checked_flag(name, value)

@@ -159,7 +159,7 @@ def test_an_id_out_of_range_refuses_the_whole_call(tight_llm, bad):
         ("", GREEDY, "empty"),
         ({"prompt_token_ids": []}, GREEDY, "empty"),
         ({"text": "a"}, GREEDY, "'text'"),
-        ([1, 2], GREEDY, "prompt 0: a prompt must be"),
+        ([1.5, 2], GREEDY, "prompt 0: a prompt must be"),
         (None, GREEDY, "prompts"),
         (id_prompt(129), GREEDY, "129 tokens, more than max_model_len=128"),
         ({"prompt": "a", "multi_modal_data": {"image": np.zeros((9, 9, 3))}}, GREEDY, "only text"),

@@ -59,8 +59,9 @@ BAD_CHATS = [
     ("tool_choice", {"tool_choice": "required"}),
     ("tool_choice", {"tool_choice": TOOL}),
     ("tools", {"tools": [TOOL, TOOL]}),
-    ("strict", {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}),
-    ("tool_choice", {"tools": [TOOL], "response_format": {"type": "json_object"}}),
+    ("tool_choice", {"tools": [TOOL], "structured_outputs": {"regex": "a"}}),
+    ("thinking_token_budget", {"thinking_token_budget": 5}),
+    ("priority", {"priority": 1}),
 ]
 
 
@@ -134,6 +135,6 @@ def test_routes_that_are_not_served(tight):
 
 
 def test_a_request_that_runs_out_of_tokens_fails_alone(tight):
-    body = dict(prompt="a", structured_outputs={"choice": ["a"]}, min_tokens=5)
+    body = dict(prompt="a", structured_outputs={"choice": ["a"]}, allowed_token_ids=[9])
     assert "no token" in refusal(tight, "/v1/completions", body, 422)
     assert "no token" in tight.ok("/v1/completions", stream=True, **body)[-1]["error"]["message"]

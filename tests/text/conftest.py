@@ -4,6 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from jaxserve.text.codec import Codec
+from tests.chats import save_chat_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -49,3 +50,15 @@ def pieces(tmp_path_factory):
         ]
     )
     return Codec.load(save_tokenizer(tokenizer, tmp_path_factory.mktemp("pieces")))
+
+
+@pytest.fixture(scope="session")
+def marked(tmp_path_factory):
+    """One token a byte, and one for each marker of reasoning and tool calls."""
+    return Codec.load(save_chat_tokenizer(tmp_path_factory.mktemp("marked")))
+
+
+@pytest.fixture(scope="session")
+def unmarked(tmp_path_factory):
+    """The same, but Qwen's markers take several tokens."""
+    return Codec.load(save_chat_tokenizer(tmp_path_factory.mktemp("unmarked"), ordinary=()))

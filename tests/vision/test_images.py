@@ -91,7 +91,7 @@ def test_a_large_image_is_refused_before_it_is_decoded(monkeypatch):
         ("absent.png", "'absent.png' is not a file"),
         (np.zeros((8, 8, 7), np.uint8), r"shape \(8, 8, 7\)"),
         (np.zeros((0, 8, 3), np.uint8), "shape"),
-        (np.full((8, 8, 3), 200.0), "floats from 0 to 1"),
+        (np.full((8, 8, 3), 2000.0), "floats from 0 to 1"),
         (np.full((8, 8, 3), np.nan), "floats from 0 to 1"),
         (7, "must be a PIL image"),
     ],

@@ -134,7 +134,7 @@ def test_repeats_share_their_pixels_until_the_last_prompt_goes(build):
         (dict(max_pixels=10**6), dict(image=noise(420, 420)), "225 tokens, and the engine planned"),
         (dict(max_pixels="9"), dict(image=WIDE), "max_pixels must be a number"),
         (dict(min_pixels=10**6), dict(image=WIDE), "min_pixels=1000000 is more than"),
-        (dict(do_resize=False), dict(image=WIDE), "'do_resize' is not an option"),
+        (dict(do_pad=False), dict(image=WIDE), "'do_pad' is not an option"),
     ],
 )
 def test_bad_input_is_named(build, options, data, message):

@@ -1,0 +1,1 @@
+"""Tool calls: one module for each form in which models write them."""

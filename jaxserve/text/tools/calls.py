@@ -1,0 +1,176 @@
+"""What the forms of tool calls have in common.
+
+What a reader finds never depends on where the text was cut, so a stream adds up to the whole reply.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+# From the name of each function to the JSON schema of its arguments.
+Functions = Mapping[str, dict[str, Any]]
+# Given free white space, a model can write it until max_tokens.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Call(NamedTuple):
+    """A call or, if it has no name, more of the last call's arguments."""
+
+    name: str | None
+    arguments: str
+
+
+Found = tuple[str, list[Call]]  # content and calls
+
+
+class Reader:
+    """Finds the calls in the answer of one sample."""
+
+    def __init__(self, functions: Functions) -> None:
+        self.functions = functions
+        self.held = ""
+
+    def feed(self, text: str, last: bool) -> Found:
+        raise NotImplementedError
+
+
+class Form(Reader):
+    """A way in which a model writes calls of its own accord."""
+
+    SIGN: ClassVar[re.Pattern[str]]  # found where a template has written a call in this form
+    MARKERS: ClassVar[tuple[str, ...]] = ()  # the reader must see these, even as special tokens
+
+    @classmethod
+    def grammar(cls, functions: Functions, several: bool, marker: Callable[[str], str]) -> str:
+        """Lark rules for `calls`, a reply of calls alone, and `free`, any reply with valid calls.
+
+        `marker` gives the Lark for a marker, which is text or a special token.
+        """
+        raise NotImplementedError
+
+
+class MarkedForm(Form):
+    """Calls follow the first of `MARKERS`, among text. What is no valid call stays as content."""
+
+    def __init__(self, functions: Functions) -> None:
+        super().__init__(functions)
+        self._after_call = False
+
+    def leading_calls(self, text: str, last: bool) -> tuple[list[Call], str] | None:
+        """The complete calls with which the text after a marker starts, and what follows them."""
+        raise NotImplementedError
+
+    def feed(self, text: str, last: bool) -> Found:
+        opening = self.MARKERS[0]
+        self.held += text
+        content = ""
+        calls = []
+        while True:
+            if self._after_call:
+                self.held = self.held.lstrip()
+                self._after_call = not self.held
+            before, marker, rest = self.held.partition(opening)
+            found = self.leading_calls(rest, last) if marker else None
+            if found:
+                calls += found[0]
+                content += before.rstrip()
+                self.held = found[1]
+                self._after_call = True
+            elif marker and last:
+                # Only now is it certain that this is no call. A good one may follow it.
+                content += before + marker
+                self.held = rest
+            else:
+                break
+        if last:
+            return content + self.held, calls
+        if not marker:
+            before = before.removesuffix(unfinished_marker(before, opening))
+        # White space is held too: next to a call it is layout, not content.
+        safe = before.rstrip()
+        self.held = self.held[len(safe) :]
+        return content + safe, calls
+
+    @classmethod
+    def free_rules(cls, marker: Callable[[str], str]) -> str:
+        """`free` is text, and calls from the first marker on. It uses `after_marker`, `more`."""
+        opening = marker(cls.MARKERS[0])
+        free = "free: TEXT | lead after_marker more\n"
+        if opening.startswith('"'):
+            return f"{free}lead[lazy]: TEXT {opening}\nTEXT: /(?s:.*)/\n"
+        # The text may not spell a special token with ordinary ones, or the reader would take it.
+        spelled = f"/(?s:.*)/ {json.dumps(cls.MARKERS[0])} /(?s:.*)/"
+        return f"{free}lead: TEXT? {opening}\nTEXT: /(?s:.*)/ & ~({spelled})\n"
+
+
+def unfinished_marker(text: str, marker: str) -> str:
+    """The longest end of the text that could still grow into the marker."""
+    return next(marker[:n] for n in reversed(range(len(marker))) if text.endswith(marker[:n]))
+
+
+def leading_json(text: str) -> tuple[Any, str] | None:
+    """The JSON value with which the text starts, and what follows it."""
+    text = text.lstrip()
+    try:
+        value, end = json.JSONDecoder().raw_decode(text)
+    except (ValueError, RecursionError):
+        return None
+    return value, text[end:]
+
+
+def as_call(value: Any) -> Call | None:
+    """The call that a JSON object stands for. Models mix up the two names for its arguments."""
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        return None
+    arguments = value.get("arguments", value.get("parameters", {}))
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return Call(value["name"], arguments)
+
+
+def json_rule(schema: dict[str, Any]) -> str:
+    """Lark for the JSON that fits a schema."""
+    own = schema.get("x-guidance", {})
+    style = _JSON_STYLE | own if isinstance(own, dict) else own
+    return f"%json {json.dumps({**schema, 'x-guidance': style})}"
+
+
+def call_schema(functions: Functions, key: str = "arguments") -> dict[str, Any]:
+    """The schema of `{"name": ..., key: ...}`, for a call of any of the functions."""
+    calls = []
+    definitions = {}
+    for index, (name, arguments) in enumerate(functions.items()):
+        root = f"#/$defs/{index}"
+        definitions[str(index)] = _moved(arguments, root)
+        calls.append(
+            {
+                "type": "object",
+                "properties": {"name": {"const": name}, key: {"$ref": root}},
+                "required": ["name", key],
+                "additionalProperties": False,
+            }
+        )
+    return {"anyOf": calls, "$defs": definitions}
+
+
+def call_list_schema(functions: Functions, several: bool) -> dict[str, Any]:
+    call = call_schema(functions)
+    definitions = call.pop("$defs")
+    most = {} if several else {"maxItems": 1}
+    return {"type": "array", "items": call, "minItems": 1, **most, "$defs": definitions}
+
+
+def _moved(schema: Any, root: str) -> Any:
+    """A schema whose references to its own parts still hold when it stands at `root`."""
+    if isinstance(schema, list):
+        return [_moved(item, root) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {key: _moved(value, root) for key, value in schema.items()}
+    target = moved.get("$ref")
+    if isinstance(target, str) and target.partition("/")[0] == "#":
+        moved["$ref"] = root + target[1:]
+    return moved
