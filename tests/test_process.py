@@ -32,8 +32,8 @@ def state():
 def answer():
     options = dict(max_model_len=16, max_num_seqs=1, max_num_batched_tokens=1)
     with LLM(sys.argv[1], devices="cpu", skip_tokenizer_init=True, **options) as llm:
-        params = SamplingParams(temperature=0, max_tokens=2, detokenize=False)
-        return llm.generate({"prompt_token_ids": [9]}, params)[0].outputs[0].token_ids
+        params = SamplingParams(max_tokens=0, prompt_logprobs=0, detokenize=False)
+        return llm.generate({"prompt_token_ids": [9, 8]}, params)[0].prompt_logprobs[1][8].logprob
 
 before = state()
 first = answer()
