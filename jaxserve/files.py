@@ -1,11 +1,8 @@
-"""What loading a model, loading a tokenizer and the caches on disk have in common."""
+"""What loading a model and loading a tokenizer have in common."""
 
 import os
 import re
-import tempfile
 from pathlib import Path
-
-from jaxserve.settings_files import read_json as read_json
 
 _URL = re.compile(r"[a-z][a-z0-9+]+:/", re.IGNORECASE)
 
@@ -29,16 +26,3 @@ def local_path(field: str, given: str | os.PathLike[str]) -> Path:
             f"{field}={os.fspath(given)!r} is a URL; give a local path, and copy or mount the files"
         )
     return Path(given).expanduser()
-
-
-def cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxserve"
-
-
-def write_to_cache(file: Path, content: bytes) -> None:
-    """Atomic, since the ranks of a trainer start together. Private, since some of it is code."""
-    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
-        draft = Path(scratch) / file.name
-        draft.write_bytes(content)
-        draft.replace(file)

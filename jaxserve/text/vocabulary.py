@@ -19,7 +19,11 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from jaxserve.files import TOKENIZER_FILES, cache_home, read_json, write_to_cache
+from jaxserve.disk_cache import DiskCache
+from jaxserve.files import TOKENIZER_FILES
+from jaxserve.models.weights import hub
+from jaxserve.settings_files import read_json
+from jaxserve.text.pretrained import load_tokenizer, tokenizer_files
 
 _FORMAT = 1
 
@@ -34,12 +38,7 @@ class Vocabulary:
 
 
 def load_transformers_tokenizer(source: str, revision: str | None) -> Any:
-    from transformers import AutoTokenizer
-
-    # `load_vocabulary` has fetched the files.
-    return AutoTokenizer.from_pretrained(
-        source, revision=revision, trust_remote_code=False, local_files_only=True
-    )
+    return load_tokenizer(source, revision, _folder(source, revision))
 
 
 def load_vocabulary(
@@ -50,22 +49,23 @@ def load_vocabulary(
     `snapshot` is the folder of a hub model whose files have been fetched already.
     """
     folder = Path(snapshot) if snapshot else _folder(source, revision)
-    files = sorted(path for name in TOKENIZER_FILES for path in folder.glob(name) if path.is_file())
+    files = tokenizer_files(folder)
     if not any(path.name.startswith(("tokenizer.", "vocab.", "tekken.")) for path in files):
         raise ValueError(
             f"tokenizer: {source} has no tokenizer files; name a folder that has them with "
             "tokenizer=, or pass skip_tokenizer_init=True and send token ids"
         )
-    saved = cache_home() / "tokenizers" / f"{_fingerprint(source, folder, files)}.jsonl"
-    if in_subprocess and not saved.exists() and "transformers" not in sys.modules:
+    cache = DiskCache("tokenizers")
+    entry = f"{_fingerprint(source, folder, files)}.jsonl"
+    saved = cache.read(entry)
+    if saved is None and in_subprocess and cache.is_on and "transformers" not in sys.modules:
         _fill_cache_in_subprocess(source, revision, snapshot)
-    try:
-        header, pipeline = saved.read_text(encoding="utf-8").split("\n", 1)
+        saved = cache.read(entry)
+    if saved is not None:
+        header, pipeline = saved.decode().split("\n", 1)
         return Tokenizer.from_str(pipeline), Vocabulary(**json.loads(header))
-    except Exception:  # missing or damaged; `tokenizers` raises a bare Exception
-        pipeline, vocabulary = _build(source, revision, folder)
-    with contextlib.suppress(OSError):  # A read-only disk only costs time.
-        write_to_cache(saved, f"{json.dumps(asdict(vocabulary))}\n{pipeline}".encode())
+    pipeline, vocabulary = _build(source, revision, folder)
+    cache.write(entry, f"{json.dumps(asdict(vocabulary))}\n{pipeline}".encode())
     return Tokenizer.from_str(pipeline), vocabulary
 
 
@@ -82,18 +82,13 @@ def _fill_cache_in_subprocess(source: str, revision: str | None, snapshot: str |
 def _folder(source: str, revision: str | None) -> Path:
     if Path(source).is_dir():
         return Path(source)
-    from huggingface_hub import snapshot_download
-
-    try:
-        patterns = [*TOKENIZER_FILES, "config.json"]
-        return Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
-    except Exception as error:
-        raise ValueError(f"tokenizer: {source!r} is no folder or hub model: {error}") from error
+    patterns = [*TOKENIZER_FILES, "config.json"]
+    return hub.download(source, revision, patterns, quiet=True, field="tokenizer")
 
 
 def _build(source: str, revision: str | None, folder: Path) -> tuple[str, Vocabulary]:
     try:
-        tokenizer = load_transformers_tokenizer(source, revision)
+        tokenizer = load_tokenizer(source, revision, folder)
         pipeline = tokenizer.backend_tokenizer.to_str()
     except Exception as error:
         raise ValueError(f"tokenizer: cannot load the one in {source}: {error}") from error

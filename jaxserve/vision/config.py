@@ -7,8 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from jaxserve.files import read_json
 from jaxserve.models.towers.config import VisionConfig
+from jaxserve.settings_files import (
+    Check,
+    Fields,
+    dict_of,
+    flag,
+    integer,
+    naming,
+    number,
+    one_or_list_of,
+    optional,
+    positive,
+    read_json,
+    section,
+)
 from jaxserve.vision.processor import Processor
 from jaxserve.vision.qwen import QwenProcessor
 from jaxserve.vision.smolvlm import SmolVLMProcessor
@@ -17,6 +30,35 @@ _PROCESSORS: dict[str, type[Processor]] = {
     "qwen2_vl": QwenProcessor,
     "qwen2_5_vl": QwenProcessor,
     "idefics3": SmolVLMProcessor,
+}
+_PIXELS = optional(integer(0, 2**31))
+
+
+def _per_channel(inner: Check) -> Check:
+    def check(field: str, value: Any) -> Any:
+        if isinstance(value, list) and len(value) not in (1, 3):
+            raise ValueError(f"{field} must have a number for each of 3 channels; got {value}")
+        return optional(one_or_list_of(inner))(field, value)
+
+    return check
+
+
+_FIELDS: Fields = {
+    "do_resize": optional(flag),
+    "do_rescale": optional(flag),
+    "do_normalize": optional(flag),
+    "do_image_splitting": optional(flag),
+    "resample": integer(0, 5),  # Pillow's filters
+    "rescale_factor": optional(positive()),
+    "image_mean": _per_channel(number()),
+    "image_std": _per_channel(positive()),
+    "min_pixels": _PIXELS,
+    "max_pixels": _PIXELS,
+    "size": optional(dict_of(_PIXELS)),
+    "max_image_size": dict_of(_PIXELS),
+    "patch_size": integer(1),
+    "merge_size": integer(1),
+    "temporal_patch_size": integer(1),
 }
 
 
@@ -42,25 +84,35 @@ class ImageConfig:
     ) -> "ImageConfig":
         """The checkpoint's settings, with the engine's `mm_processor_kwargs` laid over them."""
         family = _PROCESSORS[tower.family]
-        image = _read_settings(folder, "image_processor", "preprocessor_config.json")
-        video = _read_settings(folder, "video_processor", "video_preprocessor_config.json")
+        image_file, image = _read_settings(folder, "image_processor", "preprocessor_config.json")
+        video_file, video = _read_settings(
+            folder, "video_processor", "video_preprocessor_config.json"
+        )
         settings = {**family.DEFAULTS, **image}
-        _require(settings, dict(do_resize=True, **family.required_settings(tower)))
         processor = family(tower, settings["resample"])
-        gain, offset = _normalization(settings)
+        with naming(image_file):
+            _require(settings, dict(do_resize=True, **family.required_settings(tower)))
+            gain, offset = _normalization(settings)
+            for_images = processor.with_settings(image)
+        with naming(video_file):
+            for_videos = processor.with_settings(video or image)
         return cls(
             tower=tower,
-            image=processor.with_settings(image).with_options(options),
-            video=processor.with_settings(video or image).with_options(options),
+            image=for_images.with_options(options),
+            video=for_videos.with_options(options),
             limits=limits,
             gain=gain,
             offset=offset,
         )
 
 
-def _read_settings(folder: Path, key: str, file: str) -> dict[str, Any]:
+def _read_settings(folder: Path, key: str, name: str) -> tuple[Path, dict[str, Any]]:
     """transformers 5 saves all processors in one file, and earlier versions each in its own."""
-    return read_json(folder / "processor_config.json").get(key) or read_json(folder / file)
+    shared = folder / "processor_config.json"
+    settings = read_json(shared, {key: optional(section(_FIELDS))}).get(key)
+    if settings:
+        return shared, settings
+    return folder / name, read_json(folder / name, _FIELDS)
 
 
 def _require(settings: Mapping[str, Any], required: Mapping[str, Any]) -> None:
@@ -76,6 +128,11 @@ def _normalization(settings: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]
     """`(pixel * scale - mean) / std`, as a gain and an offset for each channel."""
     scale = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
     normalized = settings.get("do_normalize", True)
-    mean = np.broadcast_to(settings["image_mean"] if normalized else 0, 3)
-    std = np.broadcast_to(settings["image_std"] if normalized else 1, 3)
+    mean = settings["image_mean"] if normalized else 0
+    std = settings["image_std"] if normalized else 1
+    for name, value in dict(rescale_factor=scale, image_mean=mean, image_std=std).items():
+        if value is None:
+            raise ValueError(f"{name} is in use, so it must not be null")
+    mean = np.broadcast_to(mean, 3)
+    std = np.broadcast_to(std, 3)
     return (scale / std).astype(np.float32), (-mean / std).astype(np.float32)

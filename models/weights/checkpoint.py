@@ -97,7 +97,7 @@ class Checkpoint:
         folder = local_path("tokenizer", tokenizer)
         if folder.is_dir():
             return folder
-        return hub.download(tokenizer, None, TOKENIZER_FILES, quiet=True)
+        return hub.download(tokenizer, None, TOKENIZER_FILES, quiet=True, field="tokenizer")
 
     def _weight_files(self) -> list[Path]:
         names = [_WEIGHTS]

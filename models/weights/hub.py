@@ -18,7 +18,9 @@ class _NoBar(ProgressBar):
         super().__init__(*args, **options)
 
 
-def download(name: str, revision: str | None, patterns: Sequence[str], quiet: bool) -> Path:
+def download(
+    name: str, revision: str | None, patterns: Sequence[str], quiet: bool, field: str = "model"
+) -> Path:
     """The snapshot's folder. Offline it may lack files, so check for those that are needed."""
     from huggingface_hub import snapshot_download
 
@@ -35,7 +37,7 @@ def download(name: str, revision: str | None, patterns: Sequence[str], quiet: bo
         if not folder:
             at = f" at revision={revision!r}" if revision else ""
             raise ValueError(
-                f"model={name!r} is not a folder, and could not be fetched from the Hugging Face "
+                f"{field}={name!r} is not a folder, and could not be fetched from the Hugging Face "
                 f"hub{at}. Check the name, the network and, for a gated model, HF_TOKEN.\n{error}"
             ) from error
         log.warning("Going on with the files that are cached. %s", error)
