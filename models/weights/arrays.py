@@ -64,7 +64,8 @@ def equal(first: Any, second: Any, dtype: np.dtype) -> bool:
     if first is second:
         return True
     if not (is_torch(first) and is_torch(second)):
-        return to_host(first, dtype).tobytes() == to_host(second, dtype).tobytes()
+        bits = f"u{dtype.itemsize}"  # NumPy compares integers much faster than bfloat16.
+        return np.array_equal(to_host(first, dtype).view(bits), to_host(second, dtype).view(bits))
     torch = sys.modules["torch"]
     form = dict(device=first.device, dtype=getattr(torch, dtype.name))
     ours = first.detach().split(_ROWS_AT_ONCE)

@@ -78,7 +78,7 @@ def _start_up_settings(devices: str | Sequence[int] | None) -> Iterator[None]:
             undo.callback(os.environ.pop, name, None)
         if devices == "cpu":
             undo.enter_context(jax_option("jax_platforms", "cpu", unset=None))
-        elif devices is not None and devices != "gpu":
+        elif devices is not None and not isinstance(devices, str):
             undo.enter_context(visible_cards(devices))
         yield
 
