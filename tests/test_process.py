@@ -13,7 +13,9 @@ ROOT = Path(__file__).parents[1]
 GUEST = """
 import asyncio, gc, json, logging, multiprocessing, os, random, signal, sys, threading
 import jax, numpy as np
-from jaxserve import LLM, SamplingParams
+from jaxserve import LLM
+
+NORM = "model.norm.weight"
 
 def state():
     return dict(
@@ -32,8 +34,11 @@ def state():
 def answer():
     options = dict(max_model_len=16, max_num_seqs=1, max_num_batched_tokens=1)
     with LLM(sys.argv[1], devices="cpu", skip_tokenizer_init=True, **options) as llm:
-        params = SamplingParams(max_tokens=0, prompt_logprobs=0, detokenize=False)
-        return llm.generate({"prompt_token_ids": [9, 8]}, params)[0].prompt_logprobs[1][8].logprob
+        llm.generate([])
+        # Of all programs, those that write a weight compile fastest.
+        llm._engine.store.in_host_memory = False
+        llm.load_weights({NORM: 2 * llm.get_weights()[NORM]})
+        return llm.get_weights()[NORM].tolist()
 
 before = state()
 first = answer()
