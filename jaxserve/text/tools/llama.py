@@ -50,7 +50,7 @@ class LlamaForm(Form):
         while text:
             value, rest = leading_json(text) or (None, "")
             call = as_call(value)
-            if call is None or call.name not in self.functions:
+            if value is None or call is None or call.name not in self.functions:
                 return []
             if value.keys() - {"type", "name", "parameters", "arguments"}:
                 return []
