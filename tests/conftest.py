@@ -1,6 +1,8 @@
 """Fixtures for all tests. Nothing here may import the server's libraries or start JAX on import."""
 
 import functools
+import gc
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -12,6 +14,23 @@ from tests.engines import ROOMY, SMOL, TIGHT, assert_clean
 
 # PyTorch's threads spin while they wait for each other, and on a busy machine they mostly wait.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# Imports and tracing make millions of objects that live on, and each collection visits them.
+gc.set_threshold(50_000, 20, 20)
+
+# Workers take files in this order, and then the rest, so that none is left with a long one.
+LONGEST_FIRST = (
+    "tests/parallel/test_ray.py",
+    "tests/engine/test_smollm.py",
+    "tests/parallel/",
+    "tests/vision/test_smolvlm.py",
+    "tests/server/",
+    "tests/integrations/",
+    "tests/test_install.py",
+    "tests/trainer/",
+    "tests/vision/",
+    "tests/engine/",
+)
 
 
 @functools.cache
@@ -23,19 +42,43 @@ def has_gpu():
     return "GPU" in cards and importlib.util.find_spec("jax_plugins") is not None
 
 
+def compile_quickly():
+    """Most programs here barely run, so optimizing them would be most of the tests' time.
+
+    It is set in the environment, so that the workers and the processes that they start all find
+    each other's programs in the engine's cache.
+    """
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    # XLA's plainer code generator takes a third of the time. A flag that XLA lacks is fatal.
+    if importlib.metadata.version("jaxlib").startswith("0.10."):
+        flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ.setdefault("XLA_FLAGS", flags)
+
+
+# JAX reads its variables when imported, which a folder's conftest.py may do before any hook runs.
+if not has_gpu():
+    compile_quickly()
+
+
 def pytest_configure():
     import jax
 
     jax.config.update("jax_num_cpu_devices", 4)  # for tensor parallelism
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
+    def place(item):
+        return [*map(item.nodeid.startswith, LONGEST_FIRST), True].index(True)
+
+    items.sort(key=place)
     for item in items:
         if item.get_closest_marker("gpu") and not has_gpu():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU and jaxserve[cuda]"))
 
 
 def pytest_collection_finish():
+    gc.freeze()  # Tests that look for leaks need not walk all that was imported.
     # Whoever starts JAX picks its allocator. Left to a kernel test, JAX takes most of the card.
     if has_gpu():
         from jaxserve.runtime.devices.mesh import local_devices

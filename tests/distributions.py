@@ -1,7 +1,6 @@
 """What the sampling options mean, written plainly with a full sort in float64."""
 
 import numpy as np
-from scipy import stats
 
 
 def filtered(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
@@ -20,6 +19,8 @@ def filtered(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
 
 def assert_drawn_from(tokens, probabilities):
     """No token is impossible, and a chi-squared test finds nothing odd in the frequencies."""
+    from scipy import stats
+
     counts = np.bincount(tokens, minlength=len(probabilities))
     assert not counts[probabilities == 0].any(), "a filtered token was drawn"
     expected = probabilities * len(tokens)

@@ -34,6 +34,18 @@ def preempting(llm):
     assert llm.stats().preemptions > before, "nothing was preempted"
 
 
+@contextlib.contextmanager
+def only_pages(llm, count):
+    """Holds all the other pages. An engine with a smaller pool would have to be compiled anew."""
+    pool = llm._engine.scheduler.pool
+    lease = pool.open()
+    assert pool.extend(lease, (pool.available - count) * pool.page_size)
+    try:
+        yield
+    finally:
+        pool.close(lease)
+
+
 def id_prompt(length, seed=0):
     """A random prompt without special tokens, for a tiny checkpoint or a larger one."""
     return {"prompt_token_ids": np.random.default_rng(seed).integers(8, 384, length).tolist()}

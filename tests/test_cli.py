@@ -85,7 +85,7 @@ def test_every_command_has_help(run, capsys, command):
 
 def test_plan_needs_no_weights(run, tiny_checkpoint, tmp_path):
     shutil.copy(tiny_checkpoint / "config.json", tmp_path)
-    printed = run("plan", tmp_path, *ENGINE, "--max-num-batched-tokens=1")
+    printed = run("plan", tmp_path, *ENGINE)
     assert "KV pages (12 of 16 tokens)" in printed and "workspace" in printed
     assert "estimated" not in printed
 

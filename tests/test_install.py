@@ -57,7 +57,10 @@ def test_an_installed_copy_is_whole_and_generates(source, repository, tiny_check
     for name in ("models", "ops", "server"):
         (project / f"{name}.py").write_text("MINE = True")
     (project / "train.py").write_text(TRAINER)
-    where = dict(cwd=project, env=os.environ | {"PYTHONPATH": str(site)}, text=True)
+    # This is also the one engine that is compiled as a user's is, with all of XLA's optimizations.
+    environment = os.environ | dict(PYTHONPATH=str(site), XLA_FLAGS="")
+    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "0"
+    where = dict(cwd=project, env=environment, text=True)
     command = [sys.executable, "train.py", tiny_checkpoint, site]
     assert subprocess.check_output(command, **where) == "XXX\n"
     assert "generate" in subprocess.check_output([site / "bin" / "jaxserve", "--help"], **where)

@@ -25,7 +25,7 @@ from jaxserve.vision.config import ImageConfig
 # padding is nearly free; past that it costs in proportion. A CPU compiles slowly, so it gets few.
 _GPU_TOKENS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1536, 2048, 4096, 6144, 8192)
 _GPU_ROWS = (1, 16, 64, 128, 192, 256, 384, 512, 1024, 2048)
-_CPU_TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
+_CPU_TOKENS = (1, 16, 64, 256, 1024, 4096)
 _CPU_ROWS = (4, 16, 64, 256, 1024)
 
 

@@ -13,8 +13,9 @@ from jaxserve import LLM, SamplingParams
 from tests.engines import TIGHT, id_prompt
 from tests.tiny import edit_json, make_checkpoint
 
-# One program of each kind, so that a fresh engine costs little.
-SMALL = dict(TIGHT, max_num_batched_tokens=1, devices="cpu")
+SMALL = dict(TIGHT, devices="cpu")
+# One program of each kind, for an engine that can share none with the others.
+SINGLE = dict(SMALL, max_num_batched_tokens=1)
 HELLO = [{"role": "user", "content": "Hello"}]
 ONE = SamplingParams(max_tokens=1)
 
@@ -63,7 +64,7 @@ def test_vllms_idle_options_are_accepted_and_the_log_says_what_runs(tiny_checkpo
 
 
 def test_max_logprobs_moves_the_limit(tiny_checkpoint):
-    llm = LLM(tiny_checkpoint, max_logprobs=1000, **SMALL)
+    llm = LLM(tiny_checkpoint, max_logprobs=1000, **SINGLE)
     params = SamplingParams(max_tokens=1, logprobs=384, prompt_logprobs=384)
     (output,) = llm.generate(id_prompt(2), params)
     for entry in (output.prompt_logprobs[1], output.outputs[0].logprobs[0]):
@@ -127,7 +128,7 @@ def test_every_eos_id_stops_and_ids_beyond_the_tokenizer_have_no_text(tmp_path):
     edit_json(folder / "generation_config.json", eos_token_id=[60, 70])
     tokens = (2, 50, 60, 70, 399)
     params = [SamplingParams(max_tokens=2, logit_bias={token: 99}) for token in tokens]
-    outputs = LLM(folder, **SMALL).generate(["a"] * len(tokens), params)
+    outputs = LLM(folder, **SINGLE).generate(["a"] * len(tokens), params)
     samples = [output.outputs[0] for output in outputs]
     assert [sample.token_ids for sample in samples] == [[2], [50], [60], [70], [399, 399]]
     assert all(sample.text == "" for sample in samples)

@@ -9,7 +9,10 @@ import numpy as np
 import pytest
 
 from jaxserve import LLM, BeamSearchParams, EngineDeadError, SamplingParams
+from jaxserve.core import commit
+from jaxserve.core.pages import PagePool
 from jaxserve.core.request import Request, Sequence
+from jaxserve.engine.engine import Engine
 from tests.engines import TIGHT, assert_clean, id_prompt
 from tests.tiny import VOCAB_SIZE
 
@@ -106,21 +109,18 @@ def test_an_engine_that_cannot_be_rebuilt_says_so(tiny_checkpoint, monkeypatch):
 
 @pytest.mark.parametrize(
     "owner, method",
-    [("scheduler.pool", "_take"), ("scheduler", "_commit_tokens"), ("", "output")],
+    [(PagePool, "_take"), (commit, "_append_token"), (Engine, "output")],
     ids=["while planning", "while committing", "between steps"],
 )
 def test_ctrl_c_leaves_a_clean_engine(tight_llm, monkeypatch, owner, method):
-    expected, target = answer(tight_llm), tight_llm._engine
-    for name in filter(None, owner.split(".")):
-        target = getattr(target, name)
-    original = getattr(target, method)
+    expected, original = answer(tight_llm), getattr(owner, method)
 
     def interrupted(*arguments):
         original(*arguments)
         signal.default_int_handler(signal.SIGINT, None)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(target, method, interrupted)
+        patch.setattr(owner, method, interrupted)
         tight_llm.generate([PROMPT, id_prompt(9)], [GREEDY, SamplingParams(n=9, max_tokens=60)])
     assert_clean(tight_llm)
     assert answer(tight_llm) == expected

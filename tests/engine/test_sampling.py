@@ -5,7 +5,7 @@ import pytest
 
 from jaxserve import LLM, SamplingParams
 from tests.distributions import assert_drawn_from, filtered
-from tests.engines import TIGHT, id_prompt
+from tests.engines import ROOMY, TIGHT, id_prompt
 from tests.tiny import reference_logprobs
 
 PROMPT = id_prompt(5, seed=3)
@@ -45,7 +45,7 @@ def test_frequencies_match_the_exact_distribution(tiny_llm, logits, options):
 def test_each_logprobs_mode_in_a_batch_of_mixed_filters(tiny_checkpoint, logits, mode):
     banned, common = int(logits.argmax()), dict(max_tokens=1, logprobs=20, prompt_logprobs=0)
     params = [SamplingParams(logit_bias={banned: -50}, **common, **options) for options in FILTERS]
-    with LLM(tiny_checkpoint, devices="cpu", logprobs_mode=mode, seed=0, **TIGHT) as llm:
+    with LLM(tiny_checkpoint, devices="cpu", logprobs_mode=mode, seed=0, **ROOMY) as llm:
         outputs = llm.generate([PROMPT] * len(params), params)
     ids = PROMPT["prompt_token_ids"]
     raw_prompt = reference_logprobs(tiny_checkpoint, ids)[range(len(ids) - 1), ids[1:]]
@@ -82,8 +82,7 @@ def test_unseeded_requests_differ_within_a_call_and_between_calls(tiny_llm):
 
 def test_the_engines_seed_decides_unseeded_requests(tiny_checkpoint):
     def first_sample(seed):
-        options = dict(TIGHT, max_num_batched_tokens=1, seed=seed)
-        with LLM(tiny_checkpoint, devices="cpu", **options) as llm:
+        with LLM(tiny_checkpoint, devices="cpu", seed=seed, **TIGHT) as llm:
             return samples(llm, temperature=2)[0]
 
     zero, again, fresh, also_fresh = map(first_sample, (0, 0, None, None))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxserve import BeamSearchParams, SamplingParams
-from tests.engines import SMOL, TIGHT, assert_matches_transformers, preempting
+from tests.engines import SMOL, assert_matches_transformers, only_pages, preempting
 
 FRANCE = "The capital of France is"
 COUNT = "one, two, three, four,"
@@ -16,8 +16,8 @@ PARIS, JUPITER = 7042, 14713
 
 
 @pytest.fixture
-def llm(borrow):
-    return borrow(SMOL, **TIGHT)
+def llm(smol_llm):
+    return smol_llm
 
 
 @pytest.fixture
@@ -35,15 +35,15 @@ def beam_texts(llm, prompt, *args, **options):
     return {beam.text: beam.cum_logprob for beam in output.sequences}
 
 
-def test_logprobs_match_transformers_alone(smol_llm):
+def test_logprobs_match_transformers_alone(llm):
     params = SamplingParams(max_tokens=8, seed=0, logprobs=5, prompt_logprobs=5)
-    assert_matches_transformers(SMOL, smol_llm.chat(QUESTION, params)[0])
+    assert_matches_transformers(SMOL, llm.chat(QUESTION, params)[0])
 
 
 def test_logprobs_match_transformers_under_preemption(llm, chat):
     prompts = [{"prompt_token_ids": np.roll(chat["prompt_token_ids"], shift)} for shift in range(4)]
     params = SamplingParams(max_tokens=14, ignore_eos=True, seed=0, logprobs=5, prompt_logprobs=5)
-    with preempting(llm):
+    with only_pages(llm, 12), preempting(llm):
         outputs = llm.generate(prompts, params)
     for output in outputs:
         assert_matches_transformers(SMOL, output)

@@ -7,11 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from lm_eval.api.instance import Instance
-from lm_eval.api.registry import get_model
 from pytest import approx
 
-from jaxserve.integrations.lm_eval import JaxserveLM
 from tests.engines import TIGHT
 from tests.server.harness import KEY, Server, as_flags
 from tests.tiny import edit_json
@@ -24,6 +21,8 @@ OPTIONS = dict(TIGHT, devices="cpu")
 
 
 def ask(model, method, arguments):
+    from lm_eval.api.instance import Instance
+
     return getattr(model, method)([Instance(method, {}, args, 0) for args in arguments])
 
 
@@ -34,11 +33,15 @@ def folder(tiny_checkpoint):
 
 @pytest.fixture(scope="module")
 def reference(folder):
+    from lm_eval.api.registry import get_model
+
     return get_model("hf")(folder, device="cpu", dtype="float32", max_length=127)
 
 
 @pytest.fixture(scope="module")
 def in_process(folder):
+    from jaxserve.integrations.lm_eval import JaxserveLM
+
     model = JaxserveLM(folder, max_length=127, device="cuda:0", batch_size="auto", **OPTIONS)
     with model.llm:
         yield model
@@ -56,6 +59,8 @@ def server(folder, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def over_http(server, folder):
+    from lm_eval.api.registry import get_model
+
     options = dict(model="m", tokenizer=folder, tokenizer_backend="huggingface", batch_size=4)
     return get_model("local-completions")(base_url=f"{server.url}/v1/completions", **options)
 
@@ -87,6 +92,10 @@ def test_long_texts_are_cut_as_hf_cuts_them(in_process, reference):
 
 
 def test_the_models_full_length_and_a_forced_bos(folder, tmp_path):
+    from lm_eval.api.registry import get_model
+
+    from jaxserve.integrations.lm_eval import JaxserveLM
+
     copy = shutil.copytree(folder, tmp_path / "copy")
     edit_json(copy / "config.json", max_position_embeddings=128)
     edit_json(copy / "tokenizer_config.json", bos_token="<|im_start|>")
@@ -108,6 +117,8 @@ def test_choices_share_their_context(in_process):
 
 
 def test_chat_completions(server, in_process, reference):
+    from lm_eval.api.registry import get_model
+
     model = get_model("local-chat-completions")(
         base_url=f"{server.url}/v1/chat/completions", model="m"
     )

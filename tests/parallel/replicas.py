@@ -12,7 +12,7 @@ from jaxserve import SamplingParams
 from tests.engines import TIGHT
 from tests.parallel.isolated import require_isolation
 
-OPTIONS = dict(TIGHT, max_num_batched_tokens=4, devices="cpu")
+OPTIONS = dict(TIGHT, devices="cpu")
 PAIRS = [
     dict(id=index, context=f"{index}, one, two,", continuation=" three" * (1 + index % 3))
     for index in range(48)

@@ -3,10 +3,11 @@
 from types import SimpleNamespace
 
 from jaxserve.config import EngineConfig
-from jaxserve.integrations import trl
 
 
 def test_a_group_pools_its_prompts_and_each_rank_takes_back_its_own(monkeypatch):
+    from jaxserve.integrations import trl
+
     by_rank = [["a"], ["b", "c"], ["d", "e"], ["f"]]
     monkeypatch.setattr(trl, "gather_object", lambda _: by_rank)
     config = EngineConfig(

@@ -1,9 +1,7 @@
 import numpy as np
 import pytest
-from peft import get_peft_model_state_dict
 
 from jaxserve import LLM, EngineAsleepError
-from jaxserve.integrations.trl import merged_weights
 from tests.engines import ROOMY
 from tests.tiny import make_checkpoint
 from tests.trainer.conftest import EMBEDDING, VALUES, assert_serves, make_adapter, run, stored
@@ -22,6 +20,10 @@ PLAIN = {A: np.ones((2, 64)), B: np.ones((32, 2))}
     ],
 )
 def test_an_adapter_gives_what_peft_s_own_merge_gives(llm, old, tmp_path, settings):
+    from peft import get_peft_model_state_dict
+
+    from jaxserve.integrations.trl import merged_weights
+
     adapted = make_adapter(old, **settings)
     adapted.save_pretrained(tmp_path / "adapter")
     config, saved = adapted.active_peft_config, get_peft_model_state_dict(adapted)
@@ -80,6 +82,8 @@ def test_an_adapter_mends_a_failed_merge_but_not_a_half_loaded_base(llm, old, ne
 
 @pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
 def test_an_adapter_may_train_a_tied_table_only_if_it_keeps_it_tied(tmp_path):
+    from peft import get_peft_model_state_dict
+
     base = make_checkpoint(tmp_path / "base", "qwen2", tie_word_embeddings=True)
     with LLM(base, devices="cpu", **ROOMY) as llm:
         for trained in (["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head"]):

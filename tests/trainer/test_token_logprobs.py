@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 
-from examples import grpo
 from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.training import token_logprobs
 from tests.tiny import make_checkpoint, reference_logprobs
@@ -78,6 +77,8 @@ def test_bad_arguments_are_named(llm):
 
 def test_the_example_raises_the_reward(old, tmp_path, monkeypatch):
     """A random model cannot add, so its task here is to write a space."""
+    from examples import grpo
+
     monkeypatch.setattr(grpo, "reward", lambda answer, total: answer.count(" "))
     monkeypatch.setattr(grpo, "WIDTH", 32)
     flags = "--steps 8 --questions 2 --learning-rate 0.01"

@@ -3,16 +3,9 @@ import types
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
-from datasets import Dataset
-from peft import LoraConfig
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from trl import GRPOConfig, GRPOTrainer
 
 from jaxserve import LLM
-from jaxserve.integrations.trl import Rollouts, merged_weights
 from tests.engines import ROOMY
 from tests.tiny import make_checkpoint
 from tests.trainer.conftest import make_adapter
@@ -22,6 +15,9 @@ QUESTIONS = ["Hello world!", "The capital of France is", "one, two, three", "Wha
 
 
 def build_trainer(folder, output, rollouts, prompts=QUESTIONS, peft_config=None, **settings):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
     settings = dict(max_steps=3, learning_rate=1e-2, max_completion_length=8) | settings
     return GRPOTrainer(
         transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32),
@@ -45,6 +41,10 @@ def build_trainer(folder, output, rollouts, prompts=QUESTIONS, peft_config=None,
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_trl_trains_on_rollouts_from_its_own_latest_weights(old, tmp_path, lora):
+    from peft import LoraConfig
+
+    from jaxserve.integrations.trl import Rollouts
+
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     temperature, seen = 0.7 if lora else 1.0, []
     options = dict(logprobs_mode="temperature_logprobs", load_format="dummy", **ROOMY)
@@ -81,11 +81,15 @@ def test_trl_trains_on_rollouts_from_its_own_latest_weights(old, tmp_path, lora)
     ],
 )
 def test_settings_that_would_be_wrong_are_refused(llm, old, tmp_path, settings, message):
+    from jaxserve.integrations.trl import Rollouts
+
     with pytest.raises(ValueError, match=message):
         build_trainer(old, tmp_path, Rollouts(llm, sleep=False), **settings).train()
 
 
 def test_options_and_adapters_that_cannot_be_honoured_are_refused(llm, old, tmp_path):
+    from jaxserve.integrations.trl import Rollouts, merged_weights
+
     with pytest.raises(ValueError, match="seed"):
         Rollouts(llm, seed=1)
     with pytest.raises(ValueError, match="plain LoRA"):
@@ -96,6 +100,12 @@ def test_options_and_adapters_that_cannot_be_honoured_are_refused(llm, old, tmp_
 
 
 def test_a_model_sharded_by_fsdp_2_is_gathered(llm, old, monkeypatch):
+    import torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    from jaxserve.integrations.trl import merged_weights
+
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     model = make_adapter(old)
     expected = {name: tensor.clone() for name, tensor in merged_weights(model)}
@@ -112,6 +122,10 @@ def test_a_model_sharded_by_fsdp_2_is_gathered(llm, old, monkeypatch):
 
 def test_images_reach_the_engine_and_come_back_as_expanded_ids(tmp_path):
     """TRL's own processor needs torchvision, so the trainer here is a stand-in."""
+    from trl import GRPOConfig
+
+    from jaxserve.integrations.trl import Rollouts
+
     folder = make_checkpoint(tmp_path, "qwen2_vl")
     trainer = types.SimpleNamespace(
         model=transformers.AutoModelForImageTextToText.from_pretrained(folder),

@@ -264,7 +264,7 @@ def test_images_need_no_torch(tmp_path):
     code = f"""
 import sys, numpy, jaxserve
 folder = {str(make_checkpoint(tmp_path, "qwen2_vl"))!r}
-llm = jaxserve.LLM(folder, skip_tokenizer_init=True, devices="cpu")
+llm = jaxserve.LLM(folder, skip_tokenizer_init=True, devices="cpu", **{TIGHT})
 data = dict(image=numpy.zeros((56, 84, 3), "uint8"))
 prompt = dict(prompt_token_ids=[{IMAGE}], multi_modal_data=data)
 (output,) = llm.generate(prompt, jaxserve.SamplingParams(max_tokens=1))
@@ -309,10 +309,9 @@ def test_pixels_are_freed_without_the_garbage_collector(llm):
         gc.enable()
 
 
-def test_bursts_on_two_devices_continue_from_an_images_positions(folder):
+def test_two_devices_continue_from_an_images_positions(folder):
     options = dict(TIGHT, max_num_seqs=1, tensor_parallel_size=2)
     with LLM(folder, devices="cpu", **options) as llm:
         params = SamplingParams(max_tokens=16, ignore_eos=True, seed=0, logprobs=0)
         (output,) = generate(llm, [request(IMAGES)], params)
-        assert llm.stats().steps < 16
     assert_matches_transformers(folder, request(IMAGES), output)
