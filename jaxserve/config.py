@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+MAX_LOGIT_BIASES = 4096  # of one request; every slot on the device has room for them
+
 CHOICES: dict[str, tuple[Any, ...]] = {
     "dtype": ("auto", "bfloat16", "float16", "float32"),
     "load_format": ("auto", "dummy", "orbax"),

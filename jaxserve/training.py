@@ -14,9 +14,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxserve.models.context import Context
 from jaxserve.models.decoder import Decoder, Layer
+from jaxserve.models.layout import Weight
 from jaxserve.models.spec import ModelConfig
 from jaxserve.models.weights.blueprint import build
-from jaxserve.models.weights.layout import Weight
 from jaxserve.ops.attention.qkv import QKV
 from jaxserve.ops.sampling.logprobs import scan_rows
 

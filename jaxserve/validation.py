@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from jaxserve.config import MAX_LOGIT_BIASES
 from jaxserve.sampling_params import (
     BeamSearchParams,
     RequestOutputKind,
@@ -26,7 +27,6 @@ from jaxserve.sampling_params import (
 MAX_N = 4096
 MAX_BEAM_WIDTH = 64
 MAX_BAD_WORDS = 4096
-MAX_LOGIT_BIASES = 4096
 MAX_STOP_TOKEN_IDS = 1024
 MAX_STOP_STRINGS = 256
 MAX_PHRASE_CHARS = 1024  # of one stop string or bad word

@@ -9,9 +9,9 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxserve.models import layout
 from jaxserve.models.context import Context
 from jaxserve.models.norms import RMSNorm
-from jaxserve.models.weights import layout
 
 
 class Linear(nnx.Module):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxserve.models.weights.layout import stored
+from jaxserve.models.layout import stored
 from jaxserve.ops.norm import Norm, rms_norm
 
 

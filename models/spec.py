@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxserve.models.rope import RopeConfig
-from jaxserve.models.towers.config import VisionConfig
+from jaxserve.models.vision_spec import VisionConfig
 from jaxserve.ops.attention import kv
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxserve.bench.workloads import Outcome, Run, Workload
 from jaxserve.inputs import PromptType
-from jaxserve.models.towers.config import VisionConfig
+from jaxserve.models.vision_spec import VisionConfig
 from jaxserve.sampling_params import SamplingParams
 
 NAMES = ("vision_rollout", "vision_rollout_text")

@@ -12,13 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxserve.config import EngineConfig
+from jaxserve.config import MAX_LOGIT_BIASES, EngineConfig
 from jaxserve.models.spec import CacheSpec, ModelConfig
 from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.ops.attention import Attention
 from jaxserve.ops.backend import Backend
 from jaxserve.ops.sampling.logits import BLOCK
-from jaxserve.validation import MAX_LOGIT_BIASES
 from jaxserve.vision.config import ImageConfig
 
 # A step is padded to the next bucket. Up to about 128 tokens a GPU is busy reading weights and

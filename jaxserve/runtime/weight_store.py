@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxserve.models.layout import Part
 from jaxserve.models.sharding import to_devices
 from jaxserve.models.weights import arrays
 from jaxserve.models.weights.blueprint import Blueprint
-from jaxserve.models.weights.layout import Part
 from jaxserve.runtime import tensors
 from jaxserve.runtime.executor import Executor
 from jaxserve.runtime.programs.weights import blank_key, source_dtypes, write_key

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxserve.models.towers.config import VisionConfig
+from jaxserve.models.vision_spec import VisionConfig
 from jaxserve.settings_files import (
     Check,
     Fields,

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from PIL import Image
 
-from jaxserve.models.towers.config import VisionConfig
+from jaxserve.models.vision_spec import VisionConfig
 from jaxserve.text.codec import Codec
 from jaxserve.vision.processor import (
     Expansion,

@@ -6,7 +6,7 @@ from typing import Any
 from jaxserve.models.families import qwen
 from jaxserve.models.families.common import Json, vision_settings
 from jaxserve.models.spec import ModelConfig
-from jaxserve.models.towers.config import VisionConfig
+from jaxserve.models.vision_spec import VisionConfig
 
 DEFAULTS = qwen.DEFAULTS | dict(
     vocab_size=152064,

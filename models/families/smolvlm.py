@@ -5,7 +5,7 @@ import dataclasses
 from jaxserve.models.families import llama
 from jaxserve.models.families.common import Json, vision_settings
 from jaxserve.models.spec import ModelConfig
-from jaxserve.models.towers.config import VisionConfig
+from jaxserve.models.vision_spec import VisionConfig
 
 
 def read(config: Json) -> ModelConfig:

@@ -14,11 +14,11 @@ import numpy as np
 from flax import nnx
 
 from jaxserve.models.context import Context
+from jaxserve.models.layout import Shape, fused, stored
 from jaxserve.models.linear import Linear
 from jaxserve.models.mlp import GatedMLP
 from jaxserve.models.norms import LayerNorm, RMSNorm
-from jaxserve.models.towers.config import VisionConfig
-from jaxserve.models.weights.layout import Shape, fused, stored
+from jaxserve.models.vision_spec import VisionConfig
 from jaxserve.ops.attention.vision import full_attention, window_attention
 from jaxserve.ops.rope import rotate
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxserve.models.towers.config import VisionConfig
+from jaxserve.models.vision_spec import VisionConfig
 
 
 class Patches(NamedTuple):

@@ -14,8 +14,8 @@ from jaxserve.models.norms import LayerNorm, RMSNorm
 from jaxserve.models.rope import plain_frequencies
 from jaxserve.models.spec import MLPSpec
 from jaxserve.models.towers.blocks import MLP, Block, PatchAttention, PatchEmbedding
-from jaxserve.models.towers.config import VisionConfig
 from jaxserve.models.towers.patches import Patches
+from jaxserve.models.vision_spec import VisionConfig
 from jaxserve.ops.rope import rotation_at
 
 

@@ -1,8 +1,8 @@
 """Which tower each family has."""
 
-from jaxserve.models.towers.config import VisionConfig
 from jaxserve.models.towers.qwen import QwenTower
 from jaxserve.models.towers.siglip import SiglipTower
+from jaxserve.models.vision_spec import VisionConfig
 
 Tower = QwenTower | SiglipTower
 

@@ -6,12 +6,12 @@ import numpy as np
 from flax import nnx
 
 from jaxserve.models.context import Context
+from jaxserve.models.layout import stored
 from jaxserve.models.linear import Linear
 from jaxserve.models.norms import LayerNorm
 from jaxserve.models.towers.blocks import MLP, Block, PatchAttention, PatchEmbedding
-from jaxserve.models.towers.config import VisionConfig
 from jaxserve.models.towers.patches import Patches
-from jaxserve.models.weights.layout import stored
+from jaxserve.models.vision_spec import VisionConfig
 
 _NAME = "model.vision_model"
 

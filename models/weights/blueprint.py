@@ -17,9 +17,9 @@ from jax.sharding import Mesh, Sharding
 from jax.typing import DTypeLike
 
 from jaxserve.models.decoder import Decoder
+from jaxserve.models.layout import Part, Shape, Weight
 from jaxserve.models.sharding import split
 from jaxserve.models.spec import ModelConfig
-from jaxserve.models.weights.layout import Part, Shape, Weight
 
 # transformers 5 holds Qwen-VL's modules under other names than the published checkpoints have.
 _RENAMED = {"model.language_model.": "model.", "model.visual.": "visual."}

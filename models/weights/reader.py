@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxserve.models.layout import Part
 from jaxserve.models.sharding import to_devices
 from jaxserve.models.weights import arrays
 from jaxserve.models.weights.blueprint import HEAD, Blueprint
-from jaxserve.models.weights.layout import Part
 
 
 class Entry(NamedTuple):

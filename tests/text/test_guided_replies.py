@@ -10,7 +10,7 @@ from jaxserve.sampling_params import StructuredOutputsParams
 from jaxserve.text.grammar import Grammars
 from jaxserve.text.reasoning import THINK, Phase, ReasoningReader
 from jaxserve.text.thinking import Thinking, ThinkingRule
-from jaxserve.text.tools.forms import FORMS, reply_grammar
+from jaxserve.text.tool_forms import FORMS, reply_grammar
 from tests.chats import NUMBER
 from tests.tiny import EOS, VOCAB_SIZE
 

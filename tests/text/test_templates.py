@@ -7,7 +7,7 @@ import pytest
 
 from jaxserve.text.codec import Codec
 from jaxserve.text.reasoning import THINK, Phase, find_markers, phase_after
-from jaxserve.text.tools.forms import FORMS, find_form
+from jaxserve.text.tool_forms import FORMS, find_form
 from tests.chats import ABILITIES, ADD, random_chat, save_chat_tokenizer, trl_template
 
 ASK = {"role": "user", "content": "Hi"}

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
+from jaxserve.models.layout import Part
 from jaxserve.models.weights.blueprint import Blueprint
-from jaxserve.models.weights.layout import Part
 from jaxserve.ops.collectives import shard_start
 from jaxserve.runtime.programs.program import Key, Program
 
