@@ -56,7 +56,7 @@ def test_lists_and_json_flags_reach_the_request(generate):
         (["--temperature=-1"], "temperature"),
         (["--dtype=int8"], "dtype"),
         (["--logit-bias", '{"a": 1}'], "logit_bias"),
-        (["--structured-outputs", '{"grammar": "a"}'], "structured-outputs"),
+        (["--structured-outputs", '{"pattern": "a"}'], "structured-outputs"),
         (["--allowed-token-ids=63", "--bad-words=XX", "--max-tokens=2"], "no token"),
     ],
 )

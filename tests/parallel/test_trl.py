@@ -13,7 +13,7 @@ def test_a_group_pools_its_prompts_and_each_rank_takes_back_its_own(monkeypatch)
     config = EngineConfig(
         "model", tensor_parallel_size=2, distributed_executor_backend="external_launcher"
     )
-    rollouts = trl.Rollouts(SimpleNamespace(_engine=SimpleNamespace(config=config)), sleep=False)
+    rollouts = trl.Rollouts(SimpleNamespace(engine_config=config), sleep=False)
     for rank, prompts in enumerate(by_rank):
         pooled, own = rollouts._pooled(prompts, rank)
         assert pooled == list("abc" if rank < 2 else "def") and pooled[own] == prompts
