@@ -16,15 +16,21 @@ _POINTER_ATTRIBUTE_MEMPOOL_HANDLE = 17
 _MEMPOOL_ATTR_RELEASE_THRESHOLD = 4
 
 
+def supported_cuda() -> int:
+    """The newest CUDA that the driver supports, as in 12080 for 12.8; 0 without a driver."""
+    cuda = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(cuda))
+    return cuda.value
+
+
 @functools.cache
 def driver_version() -> str:
     """The CUDA version that the driver supports and, where the system shows it, its own."""
-    cuda = ctypes.c_int()
-    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(cuda))
     release = ""
     with contextlib.suppress(OSError):
         release = Path("/sys/module/nvidia/version").read_text()
-    return f"{cuda.value} {release}"
+    return f"{supported_cuda()} {release}"
 
 
 class Cards:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator, Sequence
 
@@ -12,6 +13,9 @@ from jax.sharding import Mesh
 
 from jaxserve.errors import EngineError
 from jaxserve.ops.collectives import AXIS
+from jaxserve.runtime.devices.support import has_nvidia_card, why_no_gpu
+
+log = logging.getLogger("jaxserve")
 
 # JAX's default is to take three quarters of the card and keep it. The memory plan sets our share.
 _ALLOCATOR = {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -46,7 +50,7 @@ def local_devices(devices: str | Sequence[int] | None) -> list[jax.Device]:
     try:
         with _start_up_settings(devices):
             if devices is None:
-                return jax.local_devices()
+                return _default_devices()
             if devices == "cpu":
                 return jax.local_devices(backend="cpu")
             gpus = {gpu.local_hardware_id: gpu for gpu in jax.local_devices(backend="cuda")}
@@ -54,8 +58,8 @@ def local_devices(devices: str | Sequence[int] | None) -> list[jax.Device]:
         if devices in (None, "cpu"):
             raise
         raise ValueError(
-            f"devices={devices!r} asks for a GPU, but JAX found none; check the number, the "
-            f"driver, and that jaxserve[cuda] is installed ({error})"
+            f"devices={devices!r} asks for a GPU, but JAX found none. If the number is right, "
+            f"then {why_no_gpu()} ({error})"
         ) from error
     numbers = sorted(gpus) if isinstance(devices, str) else devices
     if not gpus.keys() >= set(numbers):
@@ -63,6 +67,17 @@ def local_devices(devices: str | Sequence[int] | None) -> list[jax.Device]:
             f"devices={devices!r} must be among the GPUs that JAX was started on: {sorted(gpus)}"
         )
     return [gpus[number] for number in numbers]
+
+
+def _default_devices() -> list[jax.Device]:
+    found = jax.local_devices()
+    if found[0].platform == "cpu" and has_nvidia_card():
+        log.warning(
+            "This machine has an NVIDIA GPU, but jaxserve is running on the CPU: %s. "
+            'To choose the CPU, give devices="cpu".',
+            why_no_gpu(),
+        )
+    return found
 
 
 @contextlib.contextmanager
