@@ -1,5 +1,6 @@
 """All that a layer needs besides its weights, its input and its cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -24,6 +25,9 @@ class ImageFeatures(NamedTuple):
 
     rows: jax.Array  # [tokens, hidden]
     is_image: jax.Array  # [tokens] bool
+    deepstack: Sequence[
+        jax.Array
+    ] = ()  # each [tokens, hidden], added after one of the first layers
 
 
 @jax.tree_util.register_dataclass

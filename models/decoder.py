@@ -70,7 +70,9 @@ class Decoder(nnx.Module):
     def rotation(self, positions: jax.Array) -> Rotation:
         """The `Context.rotation` of positions [position_axes, tokens]."""
         rope = self.config.rope
-        return rotation_at(positions, np.array(rope.frequencies), rope.sections, rope.scale)
+        return rotation_at(
+            positions, np.array(rope.frequencies), rope.sections, rope.scale, rope.interleaved
+        )
 
     def embed(self, tokens: jax.Array, context: Context) -> jax.Array:
         """[tokens] to [tokens, hidden]."""
@@ -95,8 +97,11 @@ class Decoder(nnx.Module):
         """Runs all layers but the last MLP, which only sampled rows need."""
         *layers, last = self.layers
         updated = []
-        for layer, cache in zip(layers, caches[:-1], strict=True):
+        images = context.images
+        for index, (layer, cache) in enumerate(zip(layers, caches[:-1], strict=True)):
             x, cache = layer(x, cache, context)
+            if images is not None and index < len(images.deepstack):
+                x = jnp.where(images.is_image[:, None], x + images.deepstack[index], x)
             updated.append(cache)
         x, cache = last.mix(x, caches[-1], context)
         return x, [*updated, cache]

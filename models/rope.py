@@ -14,9 +14,12 @@ class RopeConfig:
     sections: tuple[int, ...]  # how many of them follow each position axis
     scale: float  # YaRN's attention factor, which multiplies the queries and the keys
     max_positions: int
+    interleaved: bool = False  # whether the axes take turns, and do not each have a run
 
     @classmethod
-    def from_dict(cls, text: Mapping[str, Any], head_dim: int) -> "RopeConfig":
+    def from_dict(
+        cls, text: Mapping[str, Any], head_dim: int, interleaved: bool = False
+    ) -> "RopeConfig":
         """Read `rope_theta` with `rope_scaling`, or transformers 5's `rope_parameters`."""
         given = text.get("rope_scaling") or text.get("rope_parameters") or {}
         trained = text["max_position_embeddings"]
@@ -30,7 +33,7 @@ class RopeConfig:
         }
         if rope["rope_theta"] is None:
             raise ValueError("rope_theta must be a number above 0; got None")
-        _check_supported(rope, head_dim)
+        _check_supported(rope, head_dim, interleaved)
 
         frequencies = plain_frequencies(rope["rope_theta"], head_dim)
         scale = 1.0
@@ -54,6 +57,7 @@ class RopeConfig:
             sections=tuple(rope["mrope_section"]),
             scale=scale,
             max_positions=int(max_positions),
+            interleaved=interleaved,
         )
 
 
@@ -62,7 +66,7 @@ def plain_frequencies(theta: float, width: int) -> np.ndarray:
     return 1 / np.float32(theta) ** (np.arange(0, width, 2, dtype=np.float32) / width)
 
 
-def _check_supported(rope: Mapping[str, Any], head_dim: int) -> None:
+def _check_supported(rope: Mapping[str, Any], head_dim: int, interleaved: bool) -> None:
     if rope["rope_type"] not in ("default", "mrope", "linear", "llama3", "yarn"):
         raise ValueError(
             f"rope_type={rope['rope_type']!r} is not supported; "
@@ -70,8 +74,10 @@ def _check_supported(rope: Mapping[str, Any], head_dim: int) -> None:
         )
     if rope["partial_rotary_factor"] != 1:
         raise ValueError(f"partial_rotary_factor={rope['partial_rotary_factor']} is not supported")
-    if rope.get("mrope_interleaved"):
-        raise ValueError("mrope_interleaved=True is not supported")
+    if rope.get("mrope_interleaved") and not interleaved:
+        raise ValueError("mrope_interleaved=True is not supported for this architecture")
+    if interleaved and len(rope["mrope_section"]) != 3:
+        raise ValueError(f"mrope_section={rope['mrope_section']} must have 3 entries")
     nested = [key for key, value in rope.items() if isinstance(value, Mapping)]
     if nested:
         raise ValueError(f"rope_parameters that differ by layer type ({nested}) are not supported")

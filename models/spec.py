@@ -112,6 +112,12 @@ class ModelConfig:
     eos_token_ids: tuple[int, ...] = ()
     vision: VisionConfig | None = None
     decoder_prefix: str = "model"  # of the names of the decoder's tensors
+    # Other prefixes that tensors come under, each with the published one that it stands for.
+    # transformers 5 holds Qwen2-VL's modules under these.
+    renamed: tuple[tuple[str, str], ...] = (
+        ("model.language_model.", "model."),
+        ("model.visual.", "visual."),
+    )
 
     def caches(self, page_size: int, dtype: DTypeLike, shards: int) -> tuple[CacheSpec, ...]:
         """One for each layer."""

@@ -7,7 +7,7 @@ _ACTIVATIONS = ("gelu", "gelu_pytorch_tanh", "quick_gelu", "silu")
 
 @dataclass(frozen=True)
 class VisionConfig:
-    family: str  # "qwen2_vl", "qwen2_5_vl" or "idefics3"
+    family: str  # "qwen2_vl", "qwen2_5_vl", "qwen3_vl" or "idefics3"
     hidden_size: int
     intermediate_size: int
     num_layers: int
@@ -28,6 +28,10 @@ class VisionConfig:
     window_size: int | None = None  # in tokens a side
     full_attention_layers: tuple[int, ...] = ()
     positions_per_second: float | None = None
+
+    # Qwen3-VL
+    table_side: int = 0  # rows, and columns, of the learned table of positions
+    deepstack_layers: tuple[int, ...] = ()  # the ith one's features are added after decoder layer i
 
     # SmolVLM
     tile_size: int | None = None  # in pixels a side

@@ -18,12 +18,20 @@ class Rotation(NamedTuple):
 def rotation_at(
     positions: jax.Array,  # [axes, tokens]
     frequencies: np.ndarray,  # [head_dim / 2]
-    sections: Sequence[int],  # how many consecutive frequencies follow each axis
+    sections: Sequence[int],  # how many frequencies follow each axis
     scale: float = 1.0,
+    interleaved: bool = False,
 ) -> Rotation:
-    bands = np.split(frequencies.astype(np.float32), np.cumsum(sections)[:-1])
+    frequencies = frequencies.astype(np.float32)
     along = positions.astype(jnp.float32)
-    angles = jnp.concatenate([along[i, :, None] * band for i, band in enumerate(bands)], axis=-1)
+    if interleaved:
+        # The axes take turns. The first also takes the turns of those that have had their share.
+        turn, axis = np.divmod(np.arange(len(frequencies)), len(sections))
+        axis = np.where(turn < np.array(sections)[axis], axis, 0)
+        angles = along[axis].T * frequencies
+    else:
+        bands = np.split(frequencies, np.cumsum(sections)[:-1])
+        angles = jnp.concatenate([along[i, :, None] * band for i, band in enumerate(bands)], -1)
     return Rotation(jnp.cos(angles) * scale, jnp.sin(angles) * scale)
 
 

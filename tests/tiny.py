@@ -53,11 +53,18 @@ _TOWERS = {
     "qwen2_5_vl": dict(
         hidden_size=32, intermediate_size=44, fullatt_block_indexes=[1], tokens_per_second=2
     ),
+    "qwen3_vl": dict(
+        depth=3,
+        hidden_size=32,
+        intermediate_size=44,
+        num_position_embeddings=36,
+        deepstack_visual_indexes=[0, 1],
+    ),
 }
 
 
 def make_checkpoint(folder, family="llama", seed=0, **config_overrides) -> Path:
-    """Save a two-layer llama, mistral, qwen2, qwen3, qwen2_vl or qwen2_5_vl with its tokenizer.
+    """Save a model of two or three layers with its tokenizer. `family` is a `model_type`.
 
     The overrides are config.json's fields; `vision_config` takes a dict of the tower's.
     """
@@ -85,20 +92,34 @@ def make_checkpoint(folder, family="llama", seed=0, **config_overrides) -> Path:
             weight.data = noise * gain / weight[0].numel() ** 0.5
     model.save_pretrained(folder)
     save_tokenizer(folder)
-    if family in _TOWERS:
+    if family == "qwen3_vl":
+        _save_qwen3_processors(folder)
+    elif family in _TOWERS:
         settings = dict(min_pixels=56 * 56, max_pixels=224 * 224)
         settings["image_processor_type"] = "Qwen2VLImageProcessor"
         (folder / "preprocessor_config.json").write_text(json.dumps(settings))
     return folder
 
 
+def _save_qwen3_processors(folder):
+    size = dict(shortest_edge=64 * 64, longest_edge=256 * 256)
+    for name in ("preprocessor_config.json", "video_preprocessor_config.json"):
+        edit_json(
+            folder / name, size=size, patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3
+        )
+
+
 def _vision_config(family, overrides):
     import transformers
 
     rope = dict(rope_type="default", rope_theta=10000.0, mrope_section=[2, 3, 3])
-    text = _TEXT | dict(rope_parameters=rope) | overrides
+    text = _TEXT | dict(rope_parameters=rope)
+    if family == "qwen3_vl":
+        rope |= dict(mrope_section=[4, 2, 2], mrope_interleaved=True)
+        text |= dict(head_dim=16, num_hidden_layers=3)
+    text |= overrides
     output = "hidden_size" if family == "qwen2_vl" else "out_hidden_size"
-    tower = dict(depth=2, num_heads=2, **_TOWERS[family], **{output: text["hidden_size"]})
+    tower = dict(depth=2, num_heads=2) | _TOWERS[family] | {output: text["hidden_size"]}
     return transformers.AutoConfig.for_model(
         family,
         vision_config=tower | text.pop("vision_config", {}),
@@ -112,7 +133,7 @@ def _vision_config(family, overrides):
     )
 
 
-def save_tokenizer(folder):
+def save_tokenizer(folder, extra=""):
     """A byte-level BPE of at most `VOCAB_SIZE` tokens, with ChatML's template."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -123,7 +144,7 @@ def save_tokenizer(folder):
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator([_CORPUS], trainer)
+    tokenizer.train_from_iterator([_CORPUS + extra], trainer)
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = dict(
         tokenizer_class="PreTrainedTokenizerFast",

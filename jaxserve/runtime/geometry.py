@@ -175,6 +175,11 @@ class Geometry:
         """Image tokens kept on the device: four steps' worth, beside the largest image."""
         return 4 * self.max_tokens + self.image_buckets[-1] if self.image_buckets else 0
 
+    @property
+    def deepstack_depth(self) -> int:
+        """The first layers, after each of which more of an image's features are added."""
+        return len(self.images.tower.deepstack_layers) if self.images and self.image_buckets else 0
+
     def attention(self, tokens: int) -> Attention:
         model, rows = self.model, min(tokens, self.max_sequences)
         return Attention(

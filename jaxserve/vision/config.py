@@ -24,12 +24,15 @@ from jaxserve.settings_files import (
 )
 from jaxserve.vision.processor import Processor
 from jaxserve.vision.qwen import QwenProcessor
+from jaxserve.vision.qwen3_video import Qwen3VideoProcessor
 from jaxserve.vision.smolvlm import SmolVLMProcessor
 
-_PROCESSORS: dict[str, type[Processor]] = {
-    "qwen2_vl": QwenProcessor,
-    "qwen2_5_vl": QwenProcessor,
-    "idefics3": SmolVLMProcessor,
+# For images, and for videos.
+_PROCESSORS: dict[str, tuple[type[Processor], type[Processor]]] = {
+    "qwen2_vl": (QwenProcessor, QwenProcessor),
+    "qwen2_5_vl": (QwenProcessor, QwenProcessor),
+    "qwen3_vl": (QwenProcessor, Qwen3VideoProcessor),
+    "idefics3": (SmolVLMProcessor, SmolVLMProcessor),
 }
 _PIXELS = optional(integer(0, 2**31))
 
@@ -48,6 +51,8 @@ _FIELDS: Fields = {
     "do_rescale": optional(flag),
     "do_normalize": optional(flag),
     "do_image_splitting": optional(flag),
+    "cap_pixels_per_frame": optional(flag),
+    "max_video_tokens": integer(1),
     "resample": integer(0, 5),  # Pillow's filters
     "rescale_factor": optional(positive()),
     "image_mean": _per_channel(number()),
@@ -83,19 +88,18 @@ class ImageConfig:
         cls, folder: Path, tower: VisionConfig, options: Any, limits: Mapping[str, int]
     ) -> "ImageConfig":
         """The checkpoint's settings, with the engine's `mm_processor_kwargs` laid over them."""
-        family = _PROCESSORS[tower.family]
+        family, video_family = _PROCESSORS[tower.family]
         image_file, image = _read_settings(folder, "image_processor", "preprocessor_config.json")
         video_file, video = _read_settings(
             folder, "video_processor", "video_preprocessor_config.json"
         )
         settings = {**family.DEFAULTS, **image}
-        processor = family(tower, settings["resample"])
         with naming(image_file):
             _require(settings, dict(do_resize=True, **family.required_settings(tower)))
             gain, offset = _normalization(settings)
-            for_images = processor.with_settings(image)
+            for_images = family(tower, settings["resample"]).with_settings(image)
         with naming(video_file):
-            for_videos = processor.with_settings(video or image)
+            for_videos = video_family(tower, settings["resample"]).with_settings(video or image)
         return cls(
             tower=tower,
             image=for_images.with_options(options),

@@ -32,6 +32,8 @@ class Expansion:
     span_length: int
     positions: np.ndarray | None  # [3, length] time, row and column from 0, under M-RoPE
     render: Callable[[], np.ndarray]  # [spans, frames, height, width, 3] uint8
+    lead: str = ""  # goes before `tokens`, and is tokenized with the text that it follows
+    markers: tuple[int, int] | None = None  # replaced too, if they stand around the placeholder
 
     @property
     def placeholders(self) -> int:
@@ -60,6 +62,10 @@ class Processor(ABC):
     @abstractmethod
     def with_options(self, options: Any) -> Self:
         """A copy with `mm_processor_kwargs` checked and applied."""
+
+    def with_metadata(self, metadata: Mapping[str, Any]) -> Self:
+        """A copy for one video, in a family that needs more of its metadata than the rate."""
+        return self
 
     @property
     @abstractmethod

@@ -19,7 +19,7 @@ from jaxserve.core.prompt import ImageSpan, Prompt
 from jaxserve.text.codec import Codec
 from jaxserve.vision.config import ImageConfig
 from jaxserve.vision.images import read_image, read_video
-from jaxserve.vision.parts import as_list, source_and_options
+from jaxserve.vision.parts import WithOptions, as_list, source_and_options
 from jaxserve.vision.processor import Expansion
 
 
@@ -37,6 +37,7 @@ class _Match(NamedTuple):
     start: int
     stop: int
     picture: _Picture
+    lead: Sequence[int] = ()  # tokens to put before the expansion
 
 
 class VisionPrompts:
@@ -63,7 +64,7 @@ class VisionPrompts:
         pictures = self._read(data, options)
         matches: list[_Match] = []
         for kind, placeholder in self.placeholders.items():
-            matches += _locate(tokens, placeholder, kind, pictures.get(kind, []))
+            matches += self._locate(tokens, placeholder, kind, pictures.get(kind, []))
         if not matches:
             return Prompt(tokens, salt)
 
@@ -72,6 +73,7 @@ class VisionPrompts:
         consumed = 0
         for match in sorted(matches, key=lambda match: match.start):
             pieces.append(tokens[consumed : match.start])
+            pieces.append(np.array(match.lead, np.int32))
             by_offset[sum(map(len, pieces))] = match.picture
             pieces.append(match.picture.expansion.tokens)
             consumed = match.stop
@@ -101,20 +103,23 @@ class VisionPrompts:
             for index, entry in enumerate(sources):
                 try:
                     source, own = source_and_options(kind, entry, options, index, len(sources))
-                    picture = self._picture(kind, source, own, room)
+                    metadata = _metadata(entry, source, options, index) if kind == "video" else {}
+                    picture = self._picture(kind, source, own, metadata, room)
                 except ValueError as error:
                     raise ValueError(f"multi_modal_data[{kind!r}][{index}]: {error}") from None
                 pictures.setdefault(kind, []).append(picture)
                 room -= len(picture.expansion.tokens)
         return pictures
 
-    def _picture(self, kind: str, source: Any, options: Any, room: int) -> _Picture:
+    def _picture(
+        self, kind: str, source: Any, options: Any, metadata: Mapping[str, Any], room: int
+    ) -> _Picture:
         config = self.config
         if kind == "image":
             processor = config.image.with_options(options)
             frames = [read_image(source, self.max_image_pixels)]
         else:
-            processor = config.video.with_options(options)
+            processor = config.video.with_options(options).with_metadata(metadata)
             frames = read_video(source, self.max_image_pixels)
         expansion = processor.expand(frames, self.placeholders[kind], self.codec, room)
         if expansion.span_length > config.max_image_tokens:
@@ -140,41 +145,96 @@ class VisionPrompts:
             spans.append(ImageSpan(offset + start, expansion.span_length, key, pixels[index]))
         return spans
 
+    def _locate(
+        self, tokens: np.ndarray, placeholder: int, kind: str, pictures: list[_Picture]
+    ) -> list[_Match]:
+        """The tokens that each picture replaces: one placeholder, or its expansion already made."""
+        marks = np.flatnonzero(tokens == placeholder).tolist()
+        one_each = len(marks) == len(pictures)
+        matches = []
+        used = 0
+        for picture in pictures:
+            if used == len(marks):
+                break
+            at = marks[used]
+            placeholders = picture.expansion.placeholders
+            match = None
+            if placeholders == 1 or not one_each:
+                match = self._expanded(tokens, at, picture)
+            # A new turn may have a lone placeholder, after the expanded ones of earlier turns.
+            is_lone = at + 1 not in marks and placeholder not in tokens[max(at - 1, 0) : at]
+            if match:
+                matches.append(match)
+                used += placeholders
+            elif one_each or is_lone:
+                matches.append(self._unexpanded(tokens, at, picture))
+                used += 1
+        if len(matches) == len(pictures) and used == len(marks):
+            return matches
 
-def _locate(
-    tokens: np.ndarray, placeholder: int, kind: str, pictures: list[_Picture]
-) -> list[_Match]:
-    """The tokens that each picture replaces: one placeholder, or its expansion already made."""
-    marks = np.flatnonzero(tokens == placeholder).tolist()
-    if len(marks) == len(pictures):
-        return [_Match(at, at + 1, picture) for at, picture in zip(marks, pictures, strict=True)]
+        counts = [picture.expansion.placeholders for picture in pictures]
+        raise ValueError(
+            f"the prompt has {len(marks)} {kind} placeholder tokens (id {placeholder}), but "
+            f"multi_modal_data has {len(pictures)} {kind}s, which expand to {sum(counts)} tokens; "
+            f"give each {kind} one placeholder, or exactly its expansion"
+            + (f" of {counts}" if len(counts) > 1 else "")
+        )
 
-    matches = []
-    used = 0
-    for picture in pictures:
-        if used == len(marks):
-            break
-        at = marks[used]
+    def _expanded(self, tokens: np.ndarray, at: int, picture: _Picture) -> _Match | None:
+        """The picture's expansion, if the prompt has it, with its first placeholder at `at`."""
         expansion = picture.expansion
         start = at - expansion.span_offsets[0]
         stop = start + len(expansion.tokens)
-        if np.array_equal(tokens[max(start, 0) : stop], expansion.tokens):
-            matches.append(_Match(start, stop, picture))
-            used += expansion.placeholders
-        elif at + 1 not in marks and placeholder not in tokens[max(at - 1, 0) : at]:
-            # A new turn may have a lone placeholder, after the expanded ones of earlier turns.
-            matches.append(_Match(at, at + 1, picture))
-            used += 1
-    if len(matches) == len(pictures) and used == len(marks):
-        return matches
+        if not np.array_equal(tokens[max(start, 0) : stop], expansion.tokens):
+            return None
+        if expansion.lead:
+            assert self.codec
+            before = tokens[max(start - len(expansion.lead), 0) : start]
+            if not self.codec.decode(before, False).endswith(expansion.lead):
+                return None
+        return _Match(start, stop, picture)
 
-    counts = [picture.expansion.placeholders for picture in pictures]
-    raise ValueError(
-        f"the prompt has {len(marks)} {kind} placeholder tokens (id {placeholder}), but "
-        f"multi_modal_data has {len(pictures)} {kind}s, which expand to {sum(counts)} tokens; "
-        f"give each {kind} one placeholder, or exactly its expansion"
-        + (f" of {counts}" if len(counts) > 1 else "")
-    )
+    def _unexpanded(self, tokens: np.ndarray, at: int, picture: _Picture) -> _Match:
+        expansion = picture.expansion
+        start = at
+        stop = at + 1
+        if at > 0 and tuple(tokens[at - 1 : at + 2 : 2]) == expansion.markers:
+            start -= 1
+            stop += 1
+        if not expansion.lead:
+            return _Match(start, stop, picture)
+        assert self.codec
+        replaced, lead = _joined(self.codec, tokens[:start], expansion.lead)
+        return _Match(start - replaced, stop, picture, lead)
+
+
+def _joined(codec: Codec, before: np.ndarray, text: str) -> tuple[int, list[int]]:
+    """How many of the last tokens to replace, and with which, so that `text` follows them.
+
+    The text starts with a symbol, which merges with the spaces and punctuation before it.
+    """
+    start = len(before)
+    while start and not any(map(str.isalnum, codec.decode(before[start - 1 : start], False))):
+        start -= 1
+    ending = codec.decode(before[start:], False)
+    if codec.encode(ending, add_special_tokens=False) != before[start:].tolist():
+        return 0, codec.encode(text, add_special_tokens=False)  # Those ids did not come from text.
+    return len(before) - start, codec.encode(ending + text, add_special_tokens=False)
+
+
+def _metadata(entry: Any, frames: Any, options: Any, index: int) -> Mapping[str, Any]:
+    """The metadata of a video that `source_and_options` has accepted, and found `frames` in."""
+    metadata = (options or {}).get("video_metadata")
+    if isinstance(metadata, list | tuple):
+        metadata = metadata[index % len(metadata)]
+    if isinstance(entry, WithOptions):
+        metadata = entry.options.get("video_metadata", metadata)
+        entry = entry.source
+    if entry is not frames:
+        _, metadata = entry
+    if metadata is None:
+        return {}
+    return metadata if isinstance(metadata, dict) else vars(metadata)
 
 
 def _positions(length: int, by_offset: Mapping[int, _Picture]) -> np.ndarray | None:

@@ -1,4 +1,4 @@
-"""Qwen2-VL and Qwen2.5-VL: an image keeps its shape, and is resized to a whole number of tokens."""
+"""The Qwen-VL models: an image keeps its shape, and is resized to a whole number of tokens."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ class QwenProcessor(Processor):
         image_std=(0.26862954, 0.26130258, 0.27577711),
         resample=Image.Resampling.BICUBIC,
     )
+    EDGES: ClassVar[Mapping[str, str]] = _EDGES
 
     # Bounds on the area of an image or frame.
     min_pixels: int = 56 * 56
@@ -61,7 +62,7 @@ class QwenProcessor(Processor):
         return self.with_options(options)
 
     def with_options(self, options: Any) -> Self:
-        given = read_options(options, _OPTIONS, _EDGES)
+        given = read_options(options, _OPTIONS, self.EDGES)
         checked = {name: _checked(name, value) for name, value in given.items()}
         changed = dataclasses.replace(self, **checked)
         if (changed.resized_height is None) != (changed.resized_width is None):
@@ -79,8 +80,11 @@ class QwenProcessor(Processor):
 
     @property
     def max_span_length(self) -> int:
-        least = self.min_pixels / self.tower.token_size**2
-        most = self.max_pixels / self.tower.token_size**2
+        return self._most_tokens(self.min_pixels, self.max_pixels)
+
+    def _most_tokens(self, min_pixels: float, max_pixels: float) -> int:
+        least = min_pixels / self.tower.token_size**2
+        most = max_pixels / self.tower.token_size**2
         # Both bounds can be passed: a thin image keeps a whole row, and a small one is rounded up.
         thin = math.sqrt(most * MAX_ASPECT_RATIO)
         long_side = math.sqrt(least * MAX_ASPECT_RATIO) + 1
@@ -95,7 +99,7 @@ class QwenProcessor(Processor):
         depth = tower.frames_per_patch
         height = self.resized_height or frames[0].height
         width = self.resized_width or frames[0].width
-        rows, columns = self._grid(height, width)
+        rows, columns = self._grid(height, width, len(frames))
         spans = math.ceil(len(frames) / depth)
         span_length = rows * columns
         length = spans * span_length
@@ -119,8 +123,12 @@ class QwenProcessor(Processor):
         offsets = list(range(0, length, span_length))
         return Expansion(np.full(length, placeholder), offsets, span_length, positions, render)
 
-    def _grid(self, height: int, width: int) -> tuple[int, int]:
+    def _grid(self, height: int, width: int, frames: int) -> tuple[int, int]:
         """Rows and columns of tokens, as transformers' `smart_resize` chooses them."""
+        return self._fit(height, width, 1, self.min_pixels, self.max_pixels)
+
+    def _fit(self, height: int, width: int, frames: int, least: int, most: int) -> tuple[int, int]:
+        """The grid at which `frames` frames together have from `least` to `most` pixels."""
         if max(height, width) > MAX_ASPECT_RATIO * min(height, width):
             raise ValueError(
                 f"it is {width}x{height}, and the model takes no side more than {MAX_ASPECT_RATIO} "
@@ -135,13 +143,13 @@ class QwenProcessor(Processor):
             return height // side, width // side
         rows = round(height / side)
         columns = round(width / side)
-        area = rows * columns * side**2
-        if area > self.max_pixels:
-            shrink = math.sqrt(height * width / self.max_pixels)
+        area = frames * rows * columns * side**2
+        if area > most:
+            shrink = math.sqrt(frames * height * width / most)
             rows = max(int(height / shrink / side), 1)
             columns = max(int(width / shrink / side), 1)
-        elif area < self.min_pixels:
-            grow = math.sqrt(self.min_pixels / (height * width))
+        elif area < least:
+            grow = math.sqrt(least / (frames * height * width))
             rows = math.ceil(height * grow / side)
             columns = math.ceil(width * grow / side)
         return rows, columns

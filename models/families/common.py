@@ -44,6 +44,7 @@ def dense_model(
     output_bias: bool = False,
     mlp_bias: bool = False,
     qk_norm: bool = False,
+    interleaved_rope: bool = False,
     sliding_window: int | None = None,
 ) -> ModelConfig:
     """A decoder whose layers are all alike: attention, and a gated MLP."""
@@ -73,7 +74,7 @@ def dense_model(
         hidden_size=text["hidden_size"],
         layers=(layer,) * text["num_hidden_layers"],
         final_norm=norm,
-        rope=RopeConfig.from_dict(text, head_dim),
+        rope=RopeConfig.from_dict(text, head_dim, interleaved_rope),
         sliding_window=sliding_window,
         tied_embeddings=bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings")),
     )

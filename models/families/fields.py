@@ -83,6 +83,8 @@ _TOWER: Fields = {
     "temporal_patch_size": _SIZE,
     "window_size": _SIZE,
     "fullatt_block_indexes": list_of(integer()),
+    "num_position_embeddings": _SIZE,
+    "deepstack_visual_indexes": list_of(_INDEX),
     "tokens_per_second": positive(),
     "rope_parameters": optional(section({"rope_theta": positive()})),
 }

@@ -31,7 +31,7 @@ def read_qwen2_vl(config: Json) -> ModelConfig:
         hidden_size=width,
         intermediate_size=int(width * tower.get("mlp_ratio", 4)),
         activation=tower.get("hidden_act", "quick_gelu"),
-        **_common_fields(config, tower),
+        **common_fields(config, tower),
     )
     return dataclasses.replace(decoder, vision=vision)
 
@@ -39,7 +39,7 @@ def read_qwen2_vl(config: Json) -> ModelConfig:
 def read_qwen2_5_vl(config: Json) -> ModelConfig:
     decoder = qwen.read_qwen2(config, DEFAULTS)
     tower = vision_settings(config)
-    common = _common_fields(config, tower)
+    common = common_fields(config, tower)
     token_side = common["patch_size"] * common["merge_size"]
     vision = VisionConfig(
         family="qwen2_5_vl",
@@ -54,7 +54,7 @@ def read_qwen2_5_vl(config: Json) -> ModelConfig:
     return dataclasses.replace(decoder, vision=vision)
 
 
-def _common_fields(config: Json, tower: Json) -> dict[str, Any]:
+def common_fields(config: Json, tower: Json) -> dict[str, Any]:
     markers = (
         config.get("vision_start_token_id", 151652),
         config.get("vision_end_token_id", 151653),

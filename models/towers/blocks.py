@@ -20,7 +20,7 @@ from jaxserve.models.mlp import GatedMLP
 from jaxserve.models.norms import LayerNorm, RMSNorm
 from jaxserve.models.vision_spec import VisionConfig
 from jaxserve.ops.attention.vision import full_attention, window_attention
-from jaxserve.ops.rope import rotate
+from jaxserve.ops.rope import Rotation, rotate
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -69,12 +69,14 @@ class PatchAttention(nnx.Module):
         self.output = Linear.stored(output_name, width, width, bias=True)
         self.window_patches = window_patches
 
-    def __call__(self, x: jax.Array, windows: jax.Array, context: Context) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, windows: jax.Array, rotation: Rotation | None, context: Context
+    ) -> jax.Array:
         qkv = self.qkv(x, context).reshape(len(x), *self.heads)
         q, k, v = jnp.unstack(qkv, axis=1)
-        if context.rotation is not None:
-            q = rotate(q, context.rotation)
-            k = rotate(k, context.rotation)
+        if rotation is not None:
+            q = rotate(q, rotation)
+            k = rotate(k, rotation)
         if self.window_patches:
             mixed = window_attention(q, k, v, windows, self.window_patches)
         else:
@@ -118,8 +120,10 @@ class Block(nnx.Module):
         self.mlp = mlp
 
     @jax.jit  # traced once for the windowed blocks and once for the others
-    def __call__(self, x: jax.Array, windows: jax.Array, context: Context) -> jax.Array:
-        x += self.attention(self.attention_norm(x), windows, context)
+    def __call__(
+        self, x: jax.Array, windows: jax.Array, rotation: Rotation | None, context: Context
+    ) -> jax.Array:
+        x += self.attention(self.attention_norm(x), windows, rotation, context)
         if isinstance(self.mlp, GatedMLP):  # It fuses the norm and the residual into its products.
             return self.mlp(x, self.mlp_norm, context)
         return x + self.mlp(self.mlp_norm(x), context)

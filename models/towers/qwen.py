@@ -16,7 +16,7 @@ from jaxserve.models.spec import MLPSpec
 from jaxserve.models.towers.blocks import MLP, Block, PatchAttention, PatchEmbedding
 from jaxserve.models.towers.patches import Patches
 from jaxserve.models.vision_spec import VisionConfig
-from jaxserve.ops.rope import rotation_at
+from jaxserve.ops.rope import Rotation, rotation_at
 
 
 class QwenTower(nnx.Module):
@@ -37,16 +37,19 @@ class QwenTower(nnx.Module):
     def __call__(self, patches: Patches, gain: np.ndarray, offset: np.ndarray) -> jax.Array:
         """[tokens, text_width], in the patches' order, from `pixels * gain + offset`."""
         config = self.config
-        # Half of a head's features turn with the row, and half with the column.
-        frequencies = plain_frequencies(config.rope_theta, config.head_dim // 2)
-        rotation = rotation_at(patches.positions, np.tile(frequencies, 2), [len(frequencies)] * 2)
-        context = Context(rotation=rotation)
-
+        context = Context()
+        rotation = patch_rotation(patches, config)
         x = self.embedding(patches.pixels, gain, offset, context)
         for block in self.blocks:
-            x = block(x, patches.windows, context)
+            x = block(x, patches.windows, rotation, context)
         tokens = len(x) // config.patches_per_token
         return self.merger(self.norm(x).reshape(tokens, -1), context)
+
+
+def patch_rotation(patches: Patches, config: VisionConfig) -> Rotation:
+    """Half of a head's features turn with the row, and half with the column."""
+    frequencies = plain_frequencies(config.rope_theta, config.head_dim // 2)
+    return rotation_at(patches.positions, np.tile(frequencies, 2), [len(frequencies)] * 2)
 
 
 def _block(index: int, config: VisionConfig) -> Block:

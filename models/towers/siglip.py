@@ -41,7 +41,7 @@ class SiglipTower(nnx.Module):
         x = self.embedding(patches.pixels, gain, offset, context)
         x += jnp.take(self.position_table.get_value(), row * self.columns + column, axis=0)
         for block in self.blocks:
-            x = block(x, patches.windows, context)
+            x = block(x, patches.windows, None, context)
         tokens = len(x) // self.config.patches_per_token
         return self.merger(self.norm(x).reshape(tokens, -1), context)
 

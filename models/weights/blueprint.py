@@ -21,8 +21,6 @@ from jaxserve.models.layout import Part, Shape, Weight
 from jaxserve.models.sharding import split
 from jaxserve.models.spec import ModelConfig
 
-# transformers 5 holds Qwen-VL's modules under other names than the published checkpoints have.
-_RENAMED = {"model.language_model.": "model.", "model.visual.": "visual."}
 # What DDP, TRL's value-head model, torch.compile, FSDP and activation checkpointing add to a name.
 _WRAPPERS = re.compile(
     r"\b(module|pretrained_model|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
@@ -33,15 +31,6 @@ HEAD = "lm_head.weight"
 
 def unwrapped(name: str) -> str:
     return _WRAPPERS.sub("", name)
-
-
-def published_name(name: str) -> str:
-    """A tensor's name in the published checkpoints."""
-    name = unwrapped(name)
-    for new, old in _RENAMED.items():
-        if name.startswith(new):
-            return old + name.removeprefix(new)
-    return name
 
 
 class Blueprint:
@@ -68,21 +57,31 @@ class Blueprint:
     def bind(self, leaves: Sequence[Any]) -> Decoder:
         return jax.tree.unflatten(self._structure, leaves)
 
+    def published_name(self, name: str) -> str:
+        """A tensor's name in the published checkpoints."""
+        name = unwrapped(name)
+        for other, published in self.config.renamed:
+            if name.startswith(other):
+                return published + name.removeprefix(other)
+        return name
+
     def is_tied_head(self, name: str) -> bool:
         """Whether `name` is the output layer of a model that uses its embedding as one."""
-        return self.config.tied_embeddings and published_name(name) == HEAD
+        return self.config.tied_embeddings and self.published_name(name) == HEAD
 
     def is_tied(self, name: str) -> bool:
         """Whether `name` is either end of a tied table."""
-        return self.config.tied_embeddings and published_name(name) in (HEAD, self.embedding_name)
+        ends = (HEAD, self.embedding_name)
+        return self.config.tied_embeddings and self.published_name(name) in ends
 
     def ignores(self, name: str) -> bool:
         """Whether a tensor is a buffer that we compute, or a value head: neither affects logits."""
-        return name.endswith("rotary_emb.inv_freq") or published_name(name).startswith(_VALUE_HEADS)
+        name = self.published_name(name)
+        return name.endswith("rotary_emb.inv_freq") or name.startswith(_VALUE_HEADS)
 
     def place(self, name: str, shape: Sequence[int]) -> tuple[int, Part]:
         """The leaf and the part that a tensor fills."""
-        published = self.embedding_name if self.is_tied_head(name) else published_name(name)
+        published = self.embedding_name if self.is_tied_head(name) else self.published_name(name)
         if published not in self.parts:
             raise ValueError(
                 f"tensor {name!r} is not a weight of this {self.config.architecture}; "

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxserve.models.weights import arrays
-from jaxserve.models.weights.blueprint import HEAD, Blueprint, published_name, unwrapped
+from jaxserve.models.weights.blueprint import HEAD, Blueprint, unwrapped
 from jaxserve.models.weights.checkpoint import read_tensors
 from jaxserve.models.weights.reader import Reader
 from jaxserve.settings_files import (
@@ -153,7 +153,7 @@ def _sorted_out(
         elif ".lora_" in name:
             raise ValueError(f"tensor {stored_name!r} is not LoRA on a linear layer; {_ADVICE}")
         else:
-            first = whole.setdefault(published_name(name), tensor)
+            first = whole.setdefault(blueprint.published_name(name), tensor)
         if first is not tensor and (match or not np.array_equal(first, tensor)):
             raise ValueError(f"tensor {stored_name!r} is of a second adapter; give only one")
     return whole, factors

@@ -11,7 +11,9 @@ def resolve(family="llama", generation=None, **fields):
     return read_config(dict(model_type=family, **fields), generation)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen2_vl", "qwen2_5_vl"])
+@pytest.mark.parametrize(
+    "family", ["llama", "mistral", "qwen2", "qwen3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
+)
 def test_missing_fields_take_the_defaults_of_transformers(family):
     spelled_out = transformers.AutoConfig.for_model(family).to_dict()
     spelled_out.get("text_config", spelled_out)["eos_token_id"] = None

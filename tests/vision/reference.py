@@ -1,6 +1,8 @@
 """What transformers makes of a prompt with pictures, and pictures to ask about."""
 
+import importlib
 import json
+from unittest import mock
 
 import numpy as np
 import torch
@@ -69,6 +71,43 @@ def qwen_logprobs(folder, tokens, continuation=(), **pictures):
     kinds = [{IMAGE: 1, VIDEO: 2}.get(token, 0) for token in expanded] + [0] * len(continuation)
     inputs["mm_token_type_ids"] = torch.tensor([kinds])
     return expanded, reference_logprobs(folder, [*expanded, *continuation], **inputs)
+
+
+def qwen3_inputs(folder, text, image=(), video=(), **options):
+    """All of transformers' Qwen3-VL processor, with Pillow where it would call torchvision."""
+    package = "transformers.models.qwen3_vl"
+    videos = importlib.import_module(f"{package}.video_processing_qwen3_vl")
+    whole = importlib.import_module(f"{package}.processing_qwen3_vl").Qwen3VLProcessor
+
+    def channels_first(self, videos, **_):
+        return [torch.tensor(np.array(frames)).permute(0, 3, 1, 2) for frames in videos]
+
+    def resize(self, image, size, **_):
+        (frames,) = image.permute(0, 1, 3, 4, 2).numpy()
+        shape = size.width, size.height
+        return channels_first(self, [[Image.fromarray(x).resize(shape) for x in frames]])[0][None]
+
+    with (
+        mock.patch.object(whole, "check_argument_for_proper_class"),
+        mock.patch.multiple(
+            videos.BaseVideoProcessor,
+            _prepare_input_videos=channels_first,
+            resize=resize,
+            rescale_and_normalize=lambda self, pixels, *_: pixels / 127.5 - 1,
+        ),
+    ):
+        stated = json.loads((folder / "video_preprocessor_config.json").read_text())
+        processor = whole(
+            Qwen2VLImageProcessorPil.from_pretrained(folder),
+            AutoTokenizer.from_pretrained(folder),
+            videos.Qwen3VLVideoProcessor(**stated, do_sample_frames=False),
+        )
+        clips = [np.array(frames) for frames in video] or None
+        inputs = processor(
+            text=text, images=list(image) or None, videos=clips, return_tensors="pt", **options
+        )
+    del inputs["attention_mask"]
+    return inputs.pop("input_ids")[0].tolist(), dict(inputs)
 
 
 def smolvlm_inputs(text, images, **options):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import jax.numpy as jnp
@@ -26,7 +27,7 @@ def model_programs(geometry: Geometry, blueprint: Blueprint) -> Iterator[Program
             size,
             partial(forward, geometry, blueprint, size),
             inputs=(forward_packing(geometry, size).shape,),
-            reads=("weights", "latest"),
+            reads=("weights", "latest", "deepstack"),
             updates=("kv", "history", "page_table", "hidden", "draws"),
         )
     for size in geometry.score_buckets:
@@ -46,6 +47,7 @@ def forward(
     size: int,
     weights: list[Array],
     latest: Array,
+    deepstack: list[Array],
     caches: list[Cache],
     history: Array,
     page_table: Array,
@@ -71,8 +73,10 @@ def forward(
         attend=PagedAttention(
             geometry.attention(size), batch.cache_indices, page_table, batch.work
         ),
-        images=ImageFeatures(hidden[:size], batch.is_image > 0) if geometry.model.vision else None,
     )
+    if geometry.model.vision:
+        added = [features[:size] for features in deepstack]
+        context = replace(context, images=ImageFeatures(hidden[:size], batch.is_image > 0, added))
     x, caches = model.trunk(model.embed(tokens, context), caches, context)
 
     # Not `.at[:size]`, which crashes jaxlib 0.11's partitioner when that is all of `hidden`.

@@ -39,6 +39,7 @@ class State(NamedTuple):
 
     # From one program of a step to the next.
     hidden: ShapeDtypeStruct
+    deepstack: list[ShapeDtypeStruct]  # like `hidden`: image features for the first layers
     draws: ShapeDtypeStruct  # each draw's row of `hidden`, its slot and its position
     image_features: ShapeDtypeStruct | None
 
@@ -51,8 +52,11 @@ def state_shapes(geometry: Geometry, blueprint: Blueprint) -> State:
         shape = buffer.shape(geometry.pages, mesh.size)
         return ShapeDtypeStruct(shape, buffer.dtype, sharding=split(mesh, buffer.shard_axis))
 
-    def activations(rows: int) -> ShapeDtypeStruct:
-        return ShapeDtypeStruct((rows, geometry.model.hidden_size), geometry.dtype)
+    def activations(rows: int, parts: int = 1) -> ShapeDtypeStruct:
+        return ShapeDtypeStruct((rows, parts * geometry.model.hidden_size), geometry.dtype)
+
+    depth = geometry.deepstack_depth
+    features = activations(geometry.feature_rows, 1 + depth) if geometry.image_buckets else None
 
     return State(
         weights=blueprint.shapes,
@@ -66,8 +70,9 @@ def state_shapes(geometry: Geometry, blueprint: Blueprint) -> State:
         candidates=ints(slots, SHORTLIST, 2),
         parents=ints(slots),
         hidden=activations(geometry.max_tokens),
+        deepstack=[activations(geometry.max_tokens)] * depth,
         draws=ints(3, geometry.row_buckets[-1]),
-        image_features=activations(geometry.feature_rows) if geometry.image_buckets else None,
+        image_features=features,
     )
 
 

@@ -39,7 +39,7 @@ def vision_programs(geometry: Geometry, blueprint: Blueprint) -> Iterator[Progra
         gather_features,
         inputs=(ints(geometry.max_tokens),),
         reads=("image_features",),
-        updates=("hidden",),
+        updates=("hidden", "deepstack"),
     )
 
 
@@ -58,10 +58,17 @@ def tower(
     return features.at[targets].set(encoded, mode="drop"), None
 
 
-def gather_features(features: Array, hidden: Array, sources: Array) -> tuple[Array, None]:
-    """Row t of `hidden` becomes row `sources[t]` of `features`, unless that is negative."""
+def gather_features(
+    features: Array, hidden: Array, deepstack: list[Array], sources: Array
+) -> tuple[Array, list[Array], None]:
+    """Row t of each buffer becomes its part of `features[sources[t]]`, unless that is negative."""
     rows = jnp.take(features, sources, axis=0, mode="clip")
-    return jnp.where(sources[:, None] >= 0, rows, hidden), None
+    parts = jnp.split(rows, 1 + len(deepstack), axis=1) if deepstack else [rows]
+    hidden, *deepstack = (
+        jnp.where(sources[:, None] >= 0, part, buffer)
+        for part, buffer in zip(parts, [hidden, *deepstack], strict=True)
+    )
+    return hidden, deepstack, None
 
 
 def estimate_tower_workspace(geometry: Geometry) -> int:
