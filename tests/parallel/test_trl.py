@@ -6,14 +6,14 @@ from jaxserve.config import EngineConfig
 
 
 def test_a_group_pools_its_prompts_and_each_rank_takes_back_its_own(monkeypatch):
-    from jaxserve.integrations import trl
+    from jaxserve.integrations import colocated
 
     by_rank = [["a"], ["b", "c"], ["d", "e"], ["f"]]
-    monkeypatch.setattr(trl, "gather_object", lambda _: by_rank)
+    monkeypatch.setattr(colocated, "gather_object", lambda _: by_rank)
     config = EngineConfig(
         "model", tensor_parallel_size=2, distributed_executor_backend="external_launcher"
     )
-    rollouts = trl.Rollouts(SimpleNamespace(engine_config=config), sleep=False)
+    llm = SimpleNamespace(engine_config=config)
     for rank, prompts in enumerate(by_rank):
-        pooled, own = rollouts._pooled(prompts, rank)
+        pooled, own = colocated.pooled(llm, prompts, rank)
         assert pooled == list("abc" if rank < 2 else "def") and pooled[own] == prompts

@@ -68,7 +68,9 @@ def test_trl_trains_on_rollouts_from_its_own_latest_weights(old, tmp_path, lora)
 
         adapter = LoraConfig(r=4, target_modules="all-linear") if lora else None
         prompts = chats if lora else QUESTIONS
-        build_trainer(old, tmp_path, checked, prompts, adapter, temperature=temperature).train()
+        trainer = build_trainer(old, tmp_path, checked, prompts, adapter, temperature=temperature)
+        with pytest.warns(UserWarning, match="does not apply vllm_importance_sampling_correction"):
+            trainer.train()
     # The weights moved by far more than the tolerance, so stale ones would have shown.
     assert len(seen) == 3 and np.abs(np.diff(seen, axis=0)).max(axis=1).min() > 0.02
 

@@ -1,0 +1,163 @@
+"""Stands in for TRL's `VLLMGeneration`, whose settings and walk over the weights are kept."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from types import SimpleNamespace
+from typing import Any
+
+from accelerate.utils import broadcast_object_list
+from trl.generation.vllm_generation import VLLMGeneration
+
+from jaxserve.integrations import colocated
+from jaxserve.integrations.samples import only_sample, sampled_logprobs
+from jaxserve.integrations.trl.client import Client, Sample
+from jaxserve.sampling_params import SamplingParams, StructuredOutputsParams
+
+Prompt = dict[str, Any]
+
+
+def generation(engine_options: dict[str, Any], mode: str, **settings: Any) -> Generation:
+    kinds = {"colocate": Colocated, "server": Served}
+    if mode not in kinds:
+        raise ValueError(f"vllm_mode must be colocate or server, not {mode!r}")
+    return kinds[mode](engine_options, mode=mode, **settings)
+
+
+class Generation(VLLMGeneration):
+    def __init__(self, engine_options: dict[str, Any], **settings: Any) -> None:
+        self.engine_options = engine_options
+        super().__init__(**settings)
+        # With False, TRL warns that the importance ratio is biased. Logprobs over the whole
+        # vocabulary need no mask to match its own.
+        self.return_sampling_mask = True
+        self.accelerator.wait_for_everyone()
+
+    def generate(
+        self,
+        prompts: list[list[int]],
+        images: list[Any] | None,
+        num_generations: int,
+        profiler: Any = None,
+    ) -> tuple[Any, ...]:
+        """One completion for each prompt, which TRL has repeated already."""
+        inputs: list[Prompt] = [{"prompt_token_ids": ids} for ids in prompts]
+        for prompt, pictures in zip(inputs, images or [], strict=False):
+            if pictures:
+                prompt["multi_modal_data"] = {"image": pictures}
+        with profiler or contextlib.nullcontext():
+            samples = self._sample(inputs)
+        completions = [sample.token_ids for sample in samples]
+        if self.logprobs is None:
+            return prompts, completions, None, None, None
+        # TRL has room for alternatives at each position.
+        logprobs = [[[logprob] for logprob in sample.logprobs] for sample in samples]
+        logprob_ids = [[[token] for token in completion] for completion in completions]
+        return prompts, completions, logprobs, logprob_ids, None
+
+    def _sample(self, prompts: list[Prompt]) -> list[Sample]:
+        raise NotImplementedError
+
+    def _sampling(self) -> dict[str, Any]:
+        """Fields of `SamplingParams`, which a request to the server names alike."""
+        fields = {field.name for field in dataclasses.fields(SamplingParams)}
+        # One seed for all would make a group's samples equal.
+        refused = self.generation_kwargs.keys() - (fields - {"n", "logprobs", "seed"})
+        if refused:
+            raise ValueError(
+                f"generation_kwargs: rollouts cannot take {', '.join(sorted(refused))}"
+            )
+        sampling = dict(
+            max_tokens=self.max_completion_length,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k or 0,
+            min_p=self.min_p or 0.0,
+            repetition_penalty=self.repetition_penalty,
+            logprobs=self.logprobs,
+        )
+        sampling |= self.generation_kwargs
+        if self.structured_outputs_regex is not None:
+            sampling["structured_outputs"] = {"regex": self.structured_outputs_regex}
+        return sampling
+
+
+class Colocated(Generation):
+    def _init_vllm(self) -> None:
+        sampling = self._sampling()
+        if isinstance(sampling.get("structured_outputs"), dict):
+            sampling["structured_outputs"] = StructuredOutputsParams(
+                **sampling["structured_outputs"]
+            )
+        self._params = SamplingParams(**sampling)
+        options = dict(
+            tensor_parallel_size=self.tensor_parallel_size,
+            max_num_seqs=self.max_num_seqs,
+            gpu_memory_utilization=self.gpu_memory_utilization,
+            max_model_len=self.max_model_length,
+            enable_sleep_mode=self.enable_sleep_mode,
+        )
+        options |= self.engine_options
+        self.llm = colocated.build(self.model.name_or_path, self.accelerator, **options)
+        self._has_weights = False
+        # TRL's loop over tool calls reads the limit here.
+        self.llm.llm_engine.model_config = SimpleNamespace(max_model_len=self.llm.max_model_len)
+
+    def sync_weights(self) -> None:
+        colocated.wake(self.llm, "weights")
+        self.llm.load_weights(self._iter_named_params())
+        self._has_weights = True
+
+    def _sample(self, prompts: list[Prompt]) -> list[Sample]:
+        prompts, own = colocated.pooled(self.llm, prompts, self.accelerator.process_index)
+        try:
+            if not self._has_weights:
+                self.sync_weights()
+            colocated.wake(self.llm, "kv_cache")
+            outputs = self.llm.generate(prompts, self._params, use_tqdm=False)
+        finally:
+            if self.enable_sleep_mode:
+                self._has_weights = False
+                self.llm.sleep(level=2)
+        samples = [only_sample(output) for output in outputs[own]]
+        return [Sample(sample.token_ids, sampled_logprobs(sample)) for sample in samples]
+
+
+class Served(Generation):
+    """Only the main process talks to the server, which the other hosts may not reach."""
+
+    def _init_vllm(self) -> None:
+        if self.engine_options:
+            names = ", ".join(self.engine_options)
+            raise ValueError(f"in server mode, give {names} to `jaxserve serve`")
+        self._body = self._sampling()
+        self.vllm_client = self  # TRL asks it for `get_server_info`
+        if self.accelerator.is_main_process:
+            url = self.server_base_url or f"http://{self.server_host}:{self.server_port}"
+            self._client = Client(url, self.server_timeout)
+
+    def get_server_info(self) -> dict[str, Any]:
+        """TRL calls this if it will use the logprobs. The answer is the one that it accepts."""
+        mode = self._client.logprobs_mode
+        is_unscaled = mode == "raw_logprobs" and self._body["temperature"] == 1
+        if mode != "temperature_logprobs" and not is_unscaled:
+            raise ValueError(
+                f"the server's {mode} would bias the importance ratio; "
+                "start it with --logprobs-mode temperature_logprobs"
+            )
+        return {"model_config": dict(logprobs_mode="processed_logprobs", return_sampling_mask=True)}
+
+    def sync_weights(self) -> None:
+        weights = self._iter_named_params()
+        if self.accelerator.is_main_process:
+            self._client.load_weights(weights)
+        for _ in weights:  # Gathering a sharded weight takes every rank.
+            pass
+
+    def _sample(self, prompts: list[Prompt]) -> list[Sample]:
+        accelerator = self.accelerator
+        rank = accelerator.process_index
+        prompts, own = colocated.gathered(prompts, rank, accelerator.num_processes)
+        samples = self._client.sample(prompts, self._body) if accelerator.is_main_process else None
+        return broadcast_object_list([samples])[0][own]

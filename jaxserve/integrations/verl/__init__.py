@@ -1,0 +1,1 @@
+"""veRL on jaxserve: `actor_rollout_ref.rollout.name=jaxserve`."""
