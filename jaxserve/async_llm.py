@@ -8,12 +8,13 @@ import os
 import reprlib
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from jaxserve.config import EngineConfig
 from jaxserve.engine.engine import Engine
 from jaxserve.engine.info import EngineInfo
+from jaxserve.engine.offload import off_loop
 from jaxserve.engine.submission import Submission
 from jaxserve.engine.thread import EngineThread
 from jaxserve.engine.updates import Adapter, Weights
@@ -94,21 +95,25 @@ class AsyncLLM(EngineInfo):
     async def chat_prompt(
         self, messages: Sequence[Mapping[str, Any]], **options: Any
     ) -> Mapping[str, Any]:
-        """A conversation as a prompt for `generate`. Takes the template options of `LLM.chat`."""
-        return await asyncio.to_thread(self._engine.intake.chat_prompt, messages, **options)
+        """A conversation as a prompt for `generate`. Takes the template options of `LLM.chat`.
+
+        With `must_fit=True`, a text far beyond `max_model_len` is refused before it is tokenized.
+        """
+        return await off_loop(self._engine.intake.chat_prompt, messages, **options)
 
     async def tokenize(self, prompt: str | Mapping[str, Any]) -> list[int]:
         """The ids that the model would read, with each image's placeholder expanded."""
         # With a seed of its own, it leaves the engine's sequence of seeds alone.
         params = SamplingParams(seed=0)
-        (request,) = await asyncio.to_thread(self._engine.prepare, [prompt], [params])
+        (request,) = await off_loop(self._engine.prepare, [prompt], [params])
         return request.prompt.tokens.tolist()
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends every running request with this id, or these, with finish_reason "abort"."""
         several = isinstance(request_id, Iterable) and not isinstance(request_id, str)
         ids: list[Any] = list(request_id) if several else [request_id]
-        await self._call(lambda _: self._thread.abort(ids))
+        labels: set[Any] = {label for label in ids if isinstance(label, Hashable)}
+        await self._call(lambda _: self._thread.abort(labels))
 
     async def reset_prefix_cache(self) -> None:
         await self._call(Engine.reset_prefix_cache)
@@ -196,7 +201,7 @@ class AsyncLLM(EngineInfo):
         arrival = time.monotonic()
         await self.check_health()
         each = [params] * len(prompts)
-        requests = await asyncio.to_thread(self._engine.prepare, prompts, each, kind)
+        requests = await off_loop(self._engine.prepare, prompts, each, kind)
         thread = self._thread
 
         def drop(submission: Submission) -> None:

@@ -73,6 +73,7 @@ class LLM(EngineInfo):
         for conversation in messages if many else [messages]:
             prompt = self._engine.intake.chat_prompt(
                 conversation,
+                must_fit=True,
                 tools=tools,
                 chat_template=chat_template,
                 chat_template_kwargs=chat_template_kwargs,

@@ -30,6 +30,11 @@ MAX_BAD_WORDS = 4096
 MAX_STOP_TOKEN_IDS = 1024
 MAX_STOP_STRINGS = 256
 MAX_PHRASE_CHARS = 1024  # of one stop string or bad word
+MAX_BAD_WORD_CHARS = 256 * 1024  # of all together
+MAX_SALT_CHARS = 16 * 1024
+MAX_MESSAGES = 16384
+MAX_ROLES = 16  # in one conversation; a template is tried out on each
+MAX_VALUES = 2**20  # in a conversation, with its tools and the template's variables
 MAX_GRAMMAR_CHARS = 128 * 1024  # of a schema, a regex, or all the choices together
 MAX_TOKENS = 2**30
 MAX_BIAS = 1e12
@@ -68,7 +73,7 @@ def check_sampling(params: SamplingParams, vocab_size: int, max_logprobs: int) -
         repetition_penalty=_number("repetition_penalty", params.repetition_penalty, 1e-6, 1e6),
         logit_bias=_logit_bias(params.logit_bias, vocab_size),
         allowed_token_ids=_allowed_token_ids(params.allowed_token_ids, vocab_size),
-        bad_words=_phrases("bad_words", params.bad_words, MAX_BAD_WORDS),
+        bad_words=_bad_words(params.bad_words),
         logits_processors=_logits_processors(params.logits_processors),
         structured_outputs=check_structured_outputs(params.structured_outputs),
         thinking_token_budget=_thinking_budget(params.thinking_token_budget),
@@ -105,7 +110,7 @@ def check_beam(params: BeamSearchParams) -> BeamSearchParams:
         ignore_eos=_flag("ignore_eos", params.ignore_eos),
         early_stopping="never" if never else bool(params.early_stopping),
         stop=_stop_strings(params.stop),
-        bad_words=_phrases("bad_words", params.bad_words, MAX_BAD_WORDS),
+        bad_words=_bad_words(params.bad_words),
         include_stop_str_in_output=_flag(
             "include_stop_str_in_output", params.include_stop_str_in_output
         ),
@@ -161,6 +166,35 @@ def check_text(field: str, text: Any) -> str:
     return str(text)
 
 
+def check_salt(salt: Any) -> str:
+    if salt is None:
+        return ""
+    if isinstance(salt, str):
+        check_characters("cache_salt", len(salt), MAX_SALT_CHARS)
+    return check_text("cache_salt", salt)
+
+
+def check_characters(field: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise ValueError(f"{field} may be {limit} characters long; got {count}")
+
+
+def check_size(field: str, data: Any, max_characters: int) -> None:
+    """Bounds nested lists and dicts: their values, and the characters of all their strings."""
+    values = [data]
+    characters = 0
+    for value in values:
+        if isinstance(value, str):
+            characters += len(value)
+        elif isinstance(value, dict | list | tuple):
+            if len(values) + len(value) > MAX_VALUES:
+                raise ValueError(f"{field} may hold at most {MAX_VALUES} values in all")
+            values += value
+            if isinstance(value, dict):
+                values += value.values()
+    check_characters(field, characters, max_characters)
+
+
 def in_one_order(values: Iterable[Any]) -> list[Any]:
     """A list. A set is sorted, since its order differs between the processes of a rank group."""
     return sorted(values, key=repr) if isinstance(values, set | frozenset) else list(values)
@@ -211,7 +245,7 @@ def _list(field: str, values: Any, limit: int) -> list[Any]:
         return []
     if not _is_list(values):
         _refuse(field, values, "a list")
-    _check_count(field, len(values), limit)
+    check_count(field, len(values), limit)
     return in_one_order(values)
 
 
@@ -220,7 +254,7 @@ def _is_list(values: Any) -> bool:
     return isinstance(values, Collection) and not isinstance(values, _NOT_LISTS) and not is_scalar
 
 
-def _check_count(field: str, count: int, limit: int) -> None:
+def check_count(field: str, count: int, limit: int) -> None:
     if count > limit:
         raise ValueError(f"{field} may hold at most {limit} entries; got {count}")
 
@@ -258,6 +292,12 @@ def _phrases(field: str, values: Any, limit: int) -> list[str]:
     return list(dict.fromkeys(phrases))
 
 
+def _bad_words(values: Any) -> list[str]:
+    words = _phrases("bad_words", values, MAX_BAD_WORDS)
+    check_characters("bad_words", sum(map(len, words)), MAX_BAD_WORD_CHARS)
+    return words
+
+
 def _stop_strings(values: Any) -> list[str]:
     return _phrases("stop", [values] if isinstance(values, str) else values, MAX_STOP_STRINGS)
 
@@ -266,7 +306,7 @@ def _stop_token_ids(values: Any, vocab_size: int) -> list[int]:
     if values is None:
         return []
     ids = np.unique(check_token_ids("stop_token_ids", values, vocab_size))
-    _check_count("stop_token_ids", len(ids), MAX_STOP_TOKEN_IDS)
+    check_count("stop_token_ids", len(ids), MAX_STOP_TOKEN_IDS)
     return ids.tolist()
 
 
@@ -284,7 +324,7 @@ def _logit_bias(biases: Any, vocab_size: int) -> dict[int, float]:
         return {}
     if not isinstance(biases, Mapping):
         _refuse("logit_bias", biases, "a dict from token id to bias")
-    _check_count("logit_bias", len(biases), MAX_LOGIT_BIASES)
+    check_count("logit_bias", len(biases), MAX_LOGIT_BIASES)
     # The keys of a JSON object are strings.
     keys = [
         int(key) if isinstance(key, str) and len(key) < 20 and key.isdecimal() else key
@@ -337,12 +377,13 @@ def check_structured_outputs(params: Any) -> StructuredOutputsParams | None:
         case _:
             checked = StructuredOutputsParams(json_object=True)
             source = ""
-    if len(source) > MAX_GRAMMAR_CHARS:
-        raise ValueError(f"{field} may be {MAX_GRAMMAR_CHARS} characters long; got {len(source)}")
+    check_characters(field, len(source), MAX_GRAMMAR_CHARS)
     return checked
 
 
 def _schema(field: str, schema: Any) -> str:
+    # The bound is on the compact form, so this leaves room for a string's indentation.
+    check_size(field, schema, 8 * MAX_GRAMMAR_CHARS)
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
         source = json.dumps(parsed, allow_nan=False, ensure_ascii=False)

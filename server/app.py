@@ -1,10 +1,11 @@
 """The routes."""
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from jaxserve import __version__
 from jaxserve.server import errors
+from jaxserve.server.body import BodyRoute
 from jaxserve.server.guard import Guard
 from jaxserve.server.metrics import EngineMetrics
 from jaxserve.server.protocol import (
@@ -18,8 +19,6 @@ from jaxserve.server.replies import Json, to_json
 from jaxserve.server.rl_routes import rl_routes
 from jaxserve.server.service import Service
 
-_JSON_PATHS = ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize")
-
 
 def build_app(service: Service) -> FastAPI:
     # The interactive documentation is left out, since it loads scripts from another host.
@@ -30,27 +29,32 @@ def build_app(service: Service) -> FastAPI:
         redoc_url=None,
         responses={"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}},
     )
-    app.add_middleware(Guard, settings=service.settings, json_paths=_JSON_PATHS)
     for kind in (*errors.EXPECTED, Exception):
         app.add_exception_handler(kind, _refuse)
     registry = CollectorRegistry()
     registry.register(EngineMetrics(service.llm))
 
-    @app.post("/v1/completions")
+    posts = APIRouter(route_class=BodyRoute)
+
+    @posts.post("/v1/completions")
     async def completions(body: CompletionBody, request: Request) -> Response:
-        return await service.complete(body, request.scope["exits"])
+        return await service.complete(body, request.scope["ticket"])
 
-    @app.post("/v1/chat/completions")
+    @posts.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody, request: Request) -> Response:
-        return await service.chat(body, request.scope["exits"])
+        return await service.chat(body, request.scope["ticket"])
 
-    @app.post("/tokenize")
+    @posts.post("/tokenize")
     async def tokenize(body: TokenizeBody, request: Request) -> Response:
-        return _json(await service.tokenize(body, request.scope["exits"]))
+        return await service.tokenize(body, request.scope["ticket"])
 
-    @app.post("/detokenize")
-    def detokenize(body: DetokenizeBody) -> Response:
-        return _json(service.detokenize(body))
+    @posts.post("/detokenize")
+    async def detokenize(body: DetokenizeBody, request: Request) -> Response:
+        return await service.detokenize(body, request.scope["ticket"])
+
+    app.include_router(posts)
+    json_paths = [route.path for route in posts.routes if isinstance(route, BodyRoute)]
+    app.add_middleware(Guard, settings=service.settings, json_paths=json_paths)
 
     @app.get("/v1/models")
     async def models() -> Response:

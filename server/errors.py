@@ -13,6 +13,7 @@ from starlette.responses import Response
 from jaxserve.errors import EngineAsleepError, EngineDeadError, EngineError
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_MAX_MESSAGE = 2000  # characters; a message may quote the request
 EXPECTED = (HTTPException, RequestValidationError, ValueError, EngineError)
 
 
@@ -41,6 +42,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         case _:
             status = 500
             message = "internal error; see the server's log"
+    message = message[:_MAX_MESSAGE]
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     return status, {"error": {"message": message, "type": kind, "param": field, "code": status}}
 
@@ -54,8 +56,8 @@ def error_response(error: Exception) -> Response:
 def _explain(error: RequestValidationError) -> tuple[str | None, str]:
     problems = error.errors()
     location = problems[0]["loc"][1:]
-    if problems[0]["type"] == "json_invalid" or not location:
-        return None, "the body must be a JSON object, sent as application/json"
+    if not location:
+        return None, f"the body: {problems[0]['msg']}"
     lines = [
         ".".join(map(str, problem["loc"][1:]))[:200]
         + (": not supported" if problem["type"] == "extra_forbidden" else f": {problem['msg']}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import gc
 import logging
 import os
@@ -16,6 +17,7 @@ import uvicorn
 from jaxserve.async_llm import AsyncLLM
 from jaxserve.errors import EngineDeadError
 from jaxserve.server.app import build_app
+from jaxserve.server.connection import Connection
 from jaxserve.server.service import Service
 from jaxserve.server.settings import Settings
 
@@ -26,8 +28,10 @@ class _Server(uvicorn.Server):
     """Leaves when the engine is dead or stuck, so that a supervisor can start a new one."""
 
     def __init__(self, service: Service) -> None:
+        connection: Any = functools.partial(Connection, service.settings)
         config = uvicorn.Config(
             build_app(service),
+            http=connection,
             log_level="warning",
             access_log=False,
             ws="none",

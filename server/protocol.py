@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SkipValidation, model_validator
+
+from jaxserve.server.settings import MAX_FIELDS
 
 # Without it, a long list of the wrong type would be answered with an error for each entry.
 _FAIL_FAST = Field(fail_fast=True)
@@ -22,6 +24,8 @@ class Body(BaseModel):
     def _drop_nulls(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
+        if len(body) > MAX_FIELDS:  # or each unknown one would get an error of its own
+            raise ValueError(f"an object may have {MAX_FIELDS} fields; got {len(body)}")
         # A null max_tokens lifts the default limit.
         return {k: v for k, v in body.items() if v is not None or k == "max_tokens"}
 
@@ -81,7 +85,7 @@ class GenerationBody(Body):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: dict[str, float] | None = None
+    logit_bias: dict[str, SkipValidation[float]] | None = None  # the engine counts them first
     allowed_token_ids: TokenIds | None = None
     bad_words: Strings | None = None
     response_format: ResponseFormat | None = None

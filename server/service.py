@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 from starlette.exceptions import HTTPException
 from starlette.responses import Response, StreamingResponse
 
-from jaxserve.async_llm import AsyncLLM
+from jaxserve.async_llm import AsyncLLM, off_loop
 from jaxserve.sampling_params import BeamSearchParams, SamplingParams
 from jaxserve.server import errors, media
+from jaxserve.server.capacity import Ticket
 from jaxserve.server.chat import chat_format
 from jaxserve.server.params import SAMPLING_FIELDS, engine_params, structured_outputs
 from jaxserve.server.protocol import (
@@ -28,10 +28,11 @@ from jaxserve.server.protocol import (
 from jaxserve.server.replies import ChatReply, CompletionReply, Json, Reply, to_json
 from jaxserve.server.settings import MAX_PROMPTS, Settings
 from jaxserve.text.codec import Codec
-from jaxserve.validation import check_token_ids
+from jaxserve.validation import MAX_MESSAGES, check_count, check_token_ids
 
 logger = logging.getLogger(__name__)
 _BLOCK = 2**18
+Outputs = AsyncIterator[tuple[int, Any]]
 
 
 class Service:
@@ -41,7 +42,6 @@ class Service:
         model = llm.model_config
         self.vocab_size = model.vocab_size
         self.max_pixels = llm.engine_config.max_image_pixels if model.vision else None
-        self.queued = 0  # sequences of the requests that are being answered
         self.created = int(time.time())
         recommended = vars(llm.get_default_sampling_params())
         standard = vars(SamplingParams())
@@ -51,54 +51,59 @@ class Service:
             if settings.checkpoint_defaults and recommended[name] != standard[name]
         }
 
-    async def complete(self, body: CompletionBody, exits: ExitStack) -> Response:
+    async def complete(self, body: CompletionBody, ticket: Ticket) -> Response:
         self._check_model(body.model)
         given: list[Any] = body.prompt if isinstance(body.prompt, list) else [body.prompt]
         if not given or isinstance(given[0], int):
             given = [given]
         if len(given) > MAX_PROMPTS:
             raise ValueError(f"prompt: a request may hold {MAX_PROMPTS}; got {len(given)}")
-        params = engine_params(body, self.defaults, structured_outputs(body))
-        exits.enter_context(self._reserve(len(given) * body.n))
-        if isinstance(given[0], str):
-            self._check_length("prompt", max(map(len, given)))
+        params = await ticket.run(
+            lambda: engine_params(body, self.defaults, structured_outputs(body))
+        )
+        ticket.hold_sequences(len(given) * body.n)
         if isinstance(given[0], str) and not body.add_special_tokens:
-            given = await asyncio.to_thread(lambda: [self._codec().encode(t, False) for t in given])
+            given = [await off_loop(self._encode_bare, text) for text in given]
         key = "prompt" if isinstance(given[0], str) else "prompt_token_ids"
         reply = CompletionReply(body, self.settings.model_names[0], self.llm.codec)
-        return await self._answer([{key: prompt} for prompt in given], params, reply, exits)
+        outputs = await self._submit([{key: prompt} for prompt in given], params, reply, ticket)
+        return await _answer(outputs, reply)
 
-    async def chat(self, body: ChatBody, exits: ExitStack) -> Response:
+    def _encode_bare(self, text: str) -> np.ndarray:
+        ids = self._codec().encode_prompt("prompt", text, add_special_tokens=False)
+        return np.array(ids, np.int32)
+
+    async def chat(self, body: ChatBody, ticket: Ticket) -> Response:
         self._check_model(body.model)
-        exits.enter_context(self._reserve(body.n))
-        output = structured_outputs(body)
+        ticket.hold_sequences(body.n)
+        output = await ticket.run(structured_outputs, body)
         parser = self.llm.engine_config.reasoning_parser
-        chat = await asyncio.to_thread(
-            chat_format, body, output, self._codec(), self.settings, parser
-        )
+        chat = await off_loop(chat_format, body, output, self._codec(), self.settings, parser)
         params = engine_params(body, self.defaults, chat.output)
         chat.apply(params)
         reply = ChatReply(body, self.settings.model_names[0], chat)
-        return await self._answer([await self._chat_prompt(body)], params, reply, exits)
+        prompts = [await self._chat_prompt(body, ticket, must_fit=True)]
+        outputs = await self._submit(prompts, params, reply, ticket)
+        del prompts  # The engine has the images resized, so their files need not wait too.
+        return await _answer(outputs, reply)
 
-    async def tokenize(self, body: TokenizeBody, exits: ExitStack) -> Json:
+    async def tokenize(self, body: TokenizeBody, ticket: Ticket) -> Response:
         self._check_model(body.model)
-        exits.enter_context(self._reserve(1))
+        ticket.hold_sequences(1)
         if (body.prompt is None) == (not body.messages):
             raise ValueError("prompt: send either this or messages")
         if body.prompt is None:
             if "add_special_tokens" in body.model_fields_set and body.add_special_tokens:
                 raise ValueError("add_special_tokens: with messages, the template writes them")
-            ids = await self._expanded(await self._chat_prompt(body))
+            ids = await self._expanded(await self._chat_prompt(body, ticket, must_fit=False))
         else:
             for name, field in Conversation.model_fields.items():
                 if getattr(body, name) != field.default:
                     raise ValueError(f"{name}: this applies to messages, not to a prompt")
-            self._check_length("prompt", len(body.prompt))
-            ids = await asyncio.to_thread(
-                self._codec().encode, body.prompt, body.add_special_tokens
-            )
-        return {"count": len(ids), "max_model_len": self.llm.max_model_len, "tokens": ids}
+            encode = self._codec().encode_prompt
+            ids = await off_loop(encode, "prompt", body.prompt, body.add_special_tokens, False)
+        content = {"count": len(ids), "max_model_len": self.llm.max_model_len, "tokens": ids}
+        return await _whole(content, ticket)
 
     async def _expanded(self, prompt: Json) -> list[int]:
         """The ids that the model reads: a template writes one for an image, which takes many."""
@@ -106,10 +111,14 @@ class Service:
             return list(prompt["prompt_token_ids"])  # it may be longer than max_model_len
         return await self.llm.tokenize(prompt)
 
-    def detokenize(self, body: DetokenizeBody) -> Json:
+    async def detokenize(self, body: DetokenizeBody, ticket: Ticket) -> Response:
         self._check_model(body.model)
-        ids = check_token_ids("tokens", body.tokens, max(self._codec().size, self.vocab_size))
-        return {"prompt": self._codec().decode(ids, skip_special_tokens=False)}
+        codec = self._codec()
+        check_count("tokens", len(body.tokens), codec.max_ids)
+        size = max(codec.size, self.vocab_size)
+        ids = await ticket.run(check_token_ids, "tokens", body.tokens, size)
+        text = await off_loop(codec.decode, ids, skip_special_tokens=False)
+        return await _whole({"prompt": text}, ticket)
 
     def models(self) -> list[Json]:
         common = {"object": "model", "created": self.created, "owned_by": "jaxserve"}
@@ -125,39 +134,20 @@ class Service:
             served = ", ".join(self.settings.model_names)
             raise HTTPException(404, f"model: {name!r:.200} is not served here; use {served}")
 
-    def _check_length(self, field: str, characters: int) -> None:
-        """Tokenizing takes far more memory than the text, so a hopeless one is refused unread."""
-        limit = max(2**20, 64 * self.llm.max_model_len)
-        if characters > limit:
-            raise ValueError(f"{field} may be {limit} characters long; got {characters}")
-
     def _codec(self) -> Codec:
         if self.llm.codec is None:
             raise ValueError("this server runs without a tokenizer, and takes only token ids")
         return self.llm.codec
 
-    @contextmanager
-    def _reserve(self, count: int) -> Iterator[None]:
-        """Held until the reply has been sent, so that slow readers count against the limit."""
-        count = max(count, 1)
-        limit = self.settings.max_queued_sequences
-        if count > limit:
-            raise ValueError(f"n: a request may ask for {limit} choices in all; got {count}")
-        if self.queued + count > limit:
-            message = f"the queue of {limit} sequences is full; try again later"
-            raise HTTPException(429, message, {"Retry-After": "1"})
-        self.queued += count
-        try:
-            yield
-        finally:
-            self.queued -= count
-
-    async def _chat_prompt(self, body: Conversation) -> Json:
-        messages = [message.model_dump(exclude_unset=True) for message in body.messages]
-        await media.load_images(messages, self.settings, self.max_pixels)
-        self._check_length("messages", len(repr((messages, body.tools))))
+    async def _chat_prompt(self, body: Conversation, ticket: Ticket, must_fit: bool) -> Json:
+        check_count("messages", len(body.messages), MAX_MESSAGES)
+        messages = await ticket.run(_take_messages, body)
+        await media.load_images(messages, self.settings, self.max_pixels, ticket)
+        if body.chat_template_kwargs and not must_fit:
+            await ticket.wait_to_prepare(0)  # a template may repeat them into a very long text
         prompt = await self.llm.chat_prompt(
             messages,
+            must_fit=must_fit,
             tools=[tool.as_given() for tool in body.tools or ()] or None,
             chat_template=self.settings.chat_template,
             chat_template_kwargs=_template_variables(body),
@@ -167,30 +157,61 @@ class Service:
         )
         return dict(prompt)
 
-    async def _answer(
+    async def _submit(
         self,
         prompts: list[Json],
         params: SamplingParams | BeamSearchParams,
         reply: Reply,
-        exits: ExitStack,
-    ) -> Response:
+        ticket: Ticket,
+    ) -> Outputs:
         """Whatever can be refused is refused here, before the first byte of a stream."""
         body = reply.body
         if body.cache_salt is not None:
             prompts = [{**prompt, "cache_salt": body.cache_salt} for prompt in prompts]
         if self.settings.log_requests:
-            logger.info("%s: %r with %r", reply.head["id"], prompts, params)
-        outputs = exits.enter_context(await self.llm.submit(prompts, params))
-        if body.stream:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(_events(outputs, reply), 200, headers, "text/event-stream")
-        pieces = reply.whole({index: output async for index, output in outputs})
-        first = await asyncio.to_thread(_next_block, pieces)
-        if len(first) < _BLOCK:
-            return Response(first, media_type="application/json")
-        return StreamingResponse(
-            _blocks(itertools.chain([first], pieces)), 200, None, "application/json"
-        )
+            await ticket.run(_log, reply.head["id"], prompts, params)
+        outputs = ticket.exits.enter_context(await self.llm.submit(prompts, params))
+        ticket.prepared(outputs.prompt_bytes + _grammar_bytes(params))
+        return outputs
+
+
+def _grammar_bytes(params: SamplingParams | BeamSearchParams) -> int:
+    """About what a compiled grammar takes, by measurements of JSON schemas."""
+    form = params.structured_outputs if isinstance(params, SamplingParams) else None
+    return 2**16 + 64 * len(str(form)) if form else 0
+
+
+def _log(name: str, prompts: list[Json], params: SamplingParams | BeamSearchParams) -> None:
+    shown = [
+        {key: prompt[key] for key in prompt if key != "multi_modal_data"} for prompt in prompts
+    ]
+    logger.info("%s: %r with %r", name, shown, params)
+
+
+def _take_messages(body: Conversation) -> list[Json]:
+    """The body is kept until the reply ends, so it gives up its messages and their images."""
+    messages = [message.model_dump(exclude_unset=True) for message in body.messages]
+    body.messages = []
+    return messages
+
+
+async def _whole(content: Json, ticket: Ticket) -> Response:
+    response = Response(await ticket.run(to_json, content), media_type="application/json")
+    ticket.prepared(len(response.body))
+    return response
+
+
+async def _answer(outputs: Outputs, reply: Reply) -> Response:
+    if reply.body.stream:
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return StreamingResponse(_events(outputs, reply), 200, headers, "text/event-stream")
+    pieces = reply.whole({index: output async for index, output in outputs})
+    first = await off_loop(_next_block, pieces)
+    if len(first) < _BLOCK:
+        return Response(first, media_type="application/json")
+    return StreamingResponse(
+        _blocks(itertools.chain([first], pieces)), 200, None, "application/json"
+    )
 
 
 def _template_variables(body: Conversation) -> Json:
@@ -201,7 +222,7 @@ def _template_variables(body: Conversation) -> Json:
     return variables | (body.chat_template_kwargs or {})
 
 
-async def _events(outputs: AsyncIterator[tuple[int, Any]], reply: Reply) -> AsyncIterator[str]:
+async def _events(outputs: Outputs, reply: Reply) -> AsyncIterator[str]:
     try:
         async for index, output in outputs:
             chunks = reply.chunks(index, output)
@@ -219,7 +240,7 @@ async def _events(outputs: AsyncIterator[tuple[int, Any]], reply: Reply) -> Asyn
 
 async def _blocks(pieces: Iterator[str]) -> AsyncIterator[str]:
     """Long text, made off the event loop and no faster than the client reads it."""
-    while block := await asyncio.to_thread(_next_block, pieces):
+    while block := await off_loop(_next_block, pieces):
         yield block
 
 

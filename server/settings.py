@@ -5,7 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+MAX_HEAD_BYTES = 2**16  # of a request's first line and headers
+MAX_PIPELINED = 64  # requests on one connection that wait for an earlier one's reply
 MAX_JSON_DEPTH = 64
+MAX_JSON_ITEMS = 2**18  # strings, lists and objects, which cost far more than numbers
+MAX_FIELDS = 256  # of one object that the server checks
+LARGE_BODY_BYTES = 2**16
+MAX_WAITING_UPLOADS = 2048
 MAX_PROMPTS = 2048  # in one request
 MAX_IMAGES = 32  # in one request
 MAX_REQUEST_PIXELS = 128_000_000  # of all its images, before they are resized
@@ -22,6 +28,7 @@ class Settings:
     log_requests: bool = False
     max_body_bytes: int = 32 * 2**20
     max_queued_sequences: int = 8192
+    max_queued_bytes: int = 768 * 2**20
     client_timeout: float = 60.0
     step_timeout: float = 300.0
     drain_timeout: float = 30.0
@@ -30,3 +37,7 @@ class Settings:
     rl_routes: bool = False
     weights_folder: Path | None = None  # absolute, with no links in it
     max_weights_bytes: int = 4 * 2**30
+
+    @property
+    def max_json_values(self) -> int:
+        return max(2**21, self.max_body_bytes // 8)

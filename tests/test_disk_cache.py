@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -118,6 +119,17 @@ def test_the_key_changes_with_all_that_a_program_depends_on(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--another")
     keys.append(key())
     assert len(set(keys)) == len(keys)
+
+
+def test_the_key_of_a_gpu_has_the_drivers_version(monkeypatch):
+    client = SimpleNamespace(platform_version="cuda")
+    card = SimpleNamespace(id=0, device_kind="card", platform="gpu", client=client)
+
+    def key(version):
+        monkeypatch.setattr(compile_cache, "driver_version", lambda: version)
+        return compile_cache.ExecutableCache(DiskCache("kind"), [card], 1)._entry("program")
+
+    assert key("580.1") == key("580.1") != key("580.2")
 
 
 def test_the_key_covers_every_source_file_that_the_runtime_may_import():

@@ -14,7 +14,8 @@ from jaxserve.text.template import read_template
 _LIMITS = {
     "max_body_bytes": "longest body of a request",
     "max_queued_sequences": "most choices being answered at once; more get 429",
-    "client_timeout": "seconds that a client may take to send a body, or go without reading",
+    "max_queued_bytes": "most memory for the requests being answered",
+    "client_timeout": "seconds that a client may take to send a request, or go without reading",
     "step_timeout": "seconds after which a step counts as stuck, and the server exits",
     "drain_timeout": "seconds that running requests get after SIGTERM",
     "media_timeout": "seconds to fetch one image",

@@ -40,7 +40,9 @@ class Constraints:
             endings[phrase[:-1]].append(phrase[-1])
         banned = endings.pop((), [])
         self._endings = {prefix: tuple(tokens) for prefix, tokens in endings.items()}
-        self._prefix_lengths = sorted({len(prefix) for prefix in endings})
+        self._prefix_lengths: dict[int, set[int]] = {}  # by the prefix's last token
+        for prefix in endings:
+            self._prefix_lengths.setdefault(prefix[-1], set()).add(len(prefix))
         self.depends_on_output = bool(min_tokens or endings)
 
         excluded = {*banned, *self.banned_after([])}
@@ -60,10 +62,9 @@ class Constraints:
     def banned_after(self, output: list[int]) -> tuple[int, ...]:
         """The tokens that may not follow `output`, besides those that `mask` forbids."""
         banned = tuple(self.stop_ids) if len(output) < self._min_tokens else ()
-        for length in self._prefix_lengths:
-            if length > len(output):
-                break
-            banned += self._endings.get(tuple(output[-length:]), ())
+        for length in self._prefix_lengths.get(output[-1], ()) if output else ():
+            if length <= len(output):
+                banned += self._endings.get(tuple(output[-length:]), ())
         return banned
 
 

@@ -20,6 +20,13 @@ from jaxserve.sampling_params import SamplingParams
 
 
 @dataclass(slots=True, eq=False)
+class Batch:
+    """The requests that came in one call. They keep their order among themselves."""
+
+    unfinished: int = 0  # sequences
+
+
+@dataclass(slots=True, eq=False)
 class Request:
     id: str
     prompt: Prompt
@@ -31,6 +38,7 @@ class Request:
     logprob_bytes: int = field(init=False)  # of each token's row of a logprob table
     sequences: list[Sequence] = field(default_factory=list)
     beams: BeamSearch | None = None
+    batch: Batch = field(default_factory=Batch)
     unfinished: int = 0
     cached_tokens: int | None = None  # None until it first runs
     weight_version: int = 0

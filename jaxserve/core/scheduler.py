@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,10 +13,12 @@ from jaxserve.core.budget import BACKLOG_SHARE, token_budget
 from jaxserve.core.pages import PagePool
 from jaxserve.core.plan import UNSEEN, Admission, Inheritance
 from jaxserve.core.prefix_cache import CachedPage
-from jaxserve.core.request import Request, Sequence
+from jaxserve.core.request import Batch, Request, Sequence
 from jaxserve.core.slots import SlotPool
 from jaxserve.core.step import Step
 from jaxserve.sampling_params import RequestOutputKind
+
+LARGE_BATCH = 64  # With more unfinished sequences than this, a batch makes way for later ones.
 
 
 @dataclass
@@ -29,7 +31,7 @@ class Counts:
 
 
 class Scheduler:
-    """First come, first served, under one token budget a step.
+    """First come, first served, under one token budget a step. Only a large batch makes way.
 
     The oldest sequence can take every page from younger ones, and nothing is accepted that would
     not fit an empty pool. So it always advances, and every request finishes.
@@ -51,12 +53,22 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
         self.counts = Counts()
+        self._requests: dict[Request, None] = {}
+        self._large: dict[Batch, None] = {}
 
     def add(self, request: Request) -> None:
+        self._requests[request] = None
         self.waiting.update(dict.fromkeys(request.sequences))
+        request.batch.unfinished += len(request.sequences)
+        if request.batch.unfinished > LARGE_BATCH:
+            self._large[request.batch] = None
 
     def requests(self) -> list[Request]:
-        return list(dict.fromkeys(seq.request for seq in (*self.running, *self.waiting)))
+        return list(self._requests)
+
+    @property
+    def request_count(self) -> int:
+        return len(self._requests)
 
     def audit(self) -> None:
         self.pool.audit(seq.lease for seq in self.running if seq.lease)
@@ -65,11 +77,13 @@ class Scheduler:
     # Planning
 
     def plan(self) -> Step:
+        if self._large and self.waiting:
+            self._make_way()
         step = Step(self._token_budget())
         self._schedule_all(list(self.running), step)
         while self.waiting and step.budget and not step.preempted:
             group = _scheduled_together(next(iter(self.waiting)))
-            if not self._can_admit(group, step):
+            if not self._can_admit(group, step.promised):
                 break
             for seq in group:
                 self.running[seq] = None
@@ -78,6 +92,30 @@ class Scheduler:
         step.copies = self.pool.take_copies()
         self.counts.steps += not step.is_empty
         return step
+
+    def _make_way(self) -> None:
+        """A large batch that has half of the engine goes to the back of the queue.
+
+        If the next in line does not fit, and holds far less, the batch's youngest give it room.
+        """
+        if next(iter(self._large)).unfinished == len(self.running) + len(self.waiting):
+            return  # it is alone
+        held = Counter([seq.request.batch for seq in self.running])
+        large = max(self._large, key=held.__getitem__)
+        others = (seq for seq in self.waiting if seq.request.batch is not large)
+        others_wait = len(self.waiting) > large.unfinished - held[large]
+        if 2 * held[large] < len(self.running) or not others_wait:
+            return
+        group = _scheduled_together(next(others))
+        fair = 2 * (held[group[0].request.batch] + len(group))
+        while held[large] > fair and not group[0].in_flight and not self._can_admit(group, 0):
+            youngest = next(seq for seq in reversed(self.running) if seq.request.batch is large)
+            leaving = _scheduled_together(youngest)
+            self._preempt(leaving)
+            held[large] -= len(leaving)
+        if next(iter(self.waiting)).request.batch is large:
+            for seq in [seq for seq in self.waiting if seq.request.batch is large]:
+                self.waiting.move_to_end(seq)
 
     def _token_budget(self) -> int:
         most = self.step_sizes[-1]
@@ -101,7 +139,7 @@ class Scheduler:
             backlog += -(-uncached // seq.prompt.sequences)
         return backlog
 
-    def _can_admit(self, group: list[Sequence], step: Step) -> bool:
+    def _can_admit(self, group: list[Sequence], promised: int) -> bool:
         """Admission asks for all the pages of a prompt, so that it is not preempted half way."""
         first = group[0]
         if len(self.running) + len(group) > self.max_sequences:
@@ -112,7 +150,7 @@ class Scheduler:
         if first.prompt.leader is None:
             leased = sum(self.pool.is_leased(hit.page) for hit in self._cached_pages(first))
             needed += (first.prompt.length - 1) // self.pool.page_size - leased
-        return needed + step.promised <= self.pool.available
+        return needed + promised <= self.pool.available
 
     def _pages_past_fork(self, seq: Sequence) -> int:
         return self.pool.pages_for(seq.length) - (seq.prompt.length - 1) // self.pool.page_size
@@ -287,12 +325,20 @@ class Scheduler:
     def finish(self, seq: Sequence, reason: str, detail: int | str | None = None) -> None:
         seq.finish_reason = reason
         seq.stop_reason = detail
-        seq.request.unfinished -= 1
+        if reason != "error":
+            seq.grammar = None  # It may hold megabytes. One that failed is asked for its reason.
+        request = seq.request
+        request.unfinished -= 1
+        request.batch.unfinished -= 1
+        if request.batch.unfinished == LARGE_BATCH:
+            self._large.pop(request.batch, None)
         self.waiting.pop(seq, None)
         self._release(seq)
         seq.prompt.sequences -= 1
         if not seq.prompt.sequences:
             seq.prompt.images = ()  # pixels are too large to wait for the garbage collector
+        if request.finished:
+            self._requests.pop(request, None)
 
     def end(self, request: Request, reason: str, detail: str | None = None) -> None:
         """Ends whatever is left of a request, wherever it stands. Doing so twice is harmless."""
@@ -310,6 +356,8 @@ class Scheduler:
             self.end(request, reason, detail)
         self.running.clear()
         self.waiting.clear()
+        self._requests.clear()
+        self._large.clear()
         self.pool = PagePool(self.pool.total, self.pool.page_size)
         self.slots = SlotPool(self.max_sequences)
 

@@ -36,7 +36,8 @@ class Delivery:
         self._delta = kind is RequestOutputKind.DELTA
         self._codec = codec if request.params.detokenize else None
         self._logprobs_mode = logprobs_mode
-        self._samples = [_Sample(seq, self._codec) for seq in request.sequences]
+        empty = text_stream(self._codec, request) if self._codec else None
+        self._samples = [_Sample(seq, self._codec, empty) for seq in request.sequences]
         self._prompt_ids: list[int] | None = None
         self._prompt_logprobs: Logprobs | None = None
 
@@ -84,10 +85,10 @@ class _Sample:
 
     __slots__ = ("_codec", "_cumulative_logprob", "_delivered", "_ended", "_seq", "_text")
 
-    def __init__(self, seq: Sequence, codec: Codec | None) -> None:
+    def __init__(self, seq: Sequence, codec: Codec | None, empty: TextStream | None) -> None:
         self._seq = seq
         self._codec = codec
-        self._text: TextStream | None = None
+        self._text = _own_stream(seq.text, empty) if empty else None
         self._delivered = 0  # tokens
         self._ended = False  # the finish reason has been delivered
         self._cumulative_logprob = 0.0
@@ -116,11 +117,9 @@ class _Sample:
         )
 
     def _decode(self, delta: bool) -> str:
-        if self._codec is None:
+        if self._text is None:
             return ""
         seq = self._seq
-        if self._text is None:
-            self._text = _own_stream(seq.text, self._codec, seq.request)
         if not self._ended:
             _feed(self._text, seq.request, seq.output[self._delivered :], seq.finish_reason)
         return self._text.take() if delta else self._text.text
@@ -165,7 +164,7 @@ def beam_output(request: Request, codec: Codec | None) -> BeamSearchOutput:
             finish_reason, stop_reason = beam.ending
             text = ""
             if codec:
-                stream = _own_stream(beam.text, codec, request)
+                stream = _own_stream(beam.text, text_stream(codec, request))
                 _feed(stream, request, beam.output, finish_reason)
                 text = stream.text
             tokens = prompt + beam.output
@@ -184,9 +183,9 @@ def text_stream(codec: Codec, request: Request) -> TextStream:
     )
 
 
-def _own_stream(text: object, codec: Codec, request: Request) -> TextStream:
+def _own_stream(text: object, empty: TextStream) -> TextStream:
     """The stream in which the scheduler looks for stop strings, or else a new one."""
-    return text if isinstance(text, TextStream) else text_stream(codec, request)
+    return text if isinstance(text, TextStream) else empty.copy()
 
 
 def _feed(text: TextStream, request: Request, tokens: list[int], reason: str | None) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from jaxserve.config import EngineConfig
 from jaxserve.core.commit import commit
 from jaxserve.core.pages import PagePool
-from jaxserve.core.request import Request
+from jaxserve.core.request import Batch, Request
 from jaxserve.core.sampling import mask_scratch, prepare_sampling
 from jaxserve.core.scheduler import Scheduler
 from jaxserve.core.step import Step
@@ -131,7 +131,9 @@ class Engine:
         self.guarded(self._queue, requests)
 
     def _queue(self, requests: Iterable[Request]) -> None:
+        batch = Batch()
         for request in requests:
+            request.batch = batch
             request.weight_version = self.updates.version
             self.scheduler.add(request)
 
@@ -238,13 +240,12 @@ class Engine:
     def memory_plan(self) -> MemoryPlan:
         return self.runner.planner.plan
 
-    def stats(self, requests: int | None = None) -> Stats:
-        """Counting requests walks every sequence, so a caller who knows their number gives it."""
+    def stats(self) -> Stats:
         self.recover()
         scheduler = self.scheduler
         pool = scheduler.pool
         return Stats(
-            requests=len(scheduler.requests()) if requests is None else requests,
+            requests=scheduler.request_count,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             pages_in_use=pool.total - pool.available,

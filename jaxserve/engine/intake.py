@@ -19,13 +19,14 @@ from jaxserve.core.constraints import Constraints
 from jaxserve.core.prompt import Prompt, PromptScores
 from jaxserve.core.request import Request
 from jaxserve.engine.delivery import text_stream
+from jaxserve.engine.offload import stop_if_cancelled
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from jaxserve.text.codec import Codec
 from jaxserve.text.grammar import Grammar, Grammars, names_text
 from jaxserve.text.reasoning import THINK, Phase, find_markers, phase_after
 from jaxserve.text.thinking import Thinking, ThinkingRule
-from jaxserve.validation import check_beam, check_sampling, check_text, check_token_ids
+from jaxserve.validation import check_beam, check_salt, check_sampling, check_text, check_token_ids
 from jaxserve.vision.parts import as_list, pictures_in
 from jaxserve.vision.prompts import VisionPrompts
 
@@ -70,7 +71,11 @@ class Intake:
         if codec and codec.eos_token_id is not None:
             eos_ids.add(codec.eos_token_id)
         self._eos_ids = {token for token in eos_ids if token < self._vocab_size}
-        self._grammars = Grammars(codec, self._vocab_size, self._eos_ids) if codec else None
+        self._grammars = None
+        if codec:
+            codec.max_model_len = geometry.max_model_len
+            timed = not config.spans_processes
+            self._grammars = Grammars(codec, self._vocab_size, self._eos_ids, timed)
 
         self._vision = None
         self._never_sampled: tuple[int, ...] = ()
@@ -102,6 +107,7 @@ class Intake:
         known: dict[tuple[bytes, int | None], Prompt] = {}
         checked = []
         for index, read in enumerate(self._readers(prompts)):
+            stop_if_cancelled()
             rules = rules_by_id[id(params[index])]
             try:
                 prompt, text = read()
@@ -119,12 +125,12 @@ class Intake:
         return [self._request(*parts) for parts in checked]
 
     def chat_prompt(
-        self, messages: Any, mm_processor_kwargs: Any = None, **options: Any
+        self, messages: Any, mm_processor_kwargs: Any = None, must_fit: bool = False, **options: Any
     ) -> dict[str, Any]:
         codec = self.codec("chat")
         text = codec.render_chat(messages, **options)
         # The template writes any special tokens itself.
-        ids = codec.encode(text, add_special_tokens=False)
+        ids = codec.encode_prompt("messages", text, add_special_tokens=False, must_fit=must_fit)
         prompt: dict[str, Any] = {"prompt": text, "prompt_token_ids": ids}
         pictures = pictures_in(messages)
         if pictures:
@@ -149,9 +155,10 @@ class Intake:
         phase = Phase.AFTER
         if rules.thinking:
             phase = phase_after(prompt.tokens, rules.thinking.markers, rules.thinking.codec)
+        # Without stop strings, nobody needs text before the output is read.
+        empty = text_stream(self.codec("stop"), request) if params.stop else None
         for _ in range(params.n):
-            # Without stop strings, nobody needs text before the output is read.
-            stream = text_stream(self.codec("stop"), request) if params.stop else None
+            stream = empty.copy() if empty else None
             thinking = Thinking(rules.thinking, phase) if rules.thinking else None
             grammar = rules.grammar.copy(thinking) if rules.grammar else None
             request.add_sequence(seed, stream, grammar)
@@ -239,6 +246,7 @@ class Intake:
     def _banned_phrases(self, params: SamplingParams) -> list[tuple[int, ...]]:
         phrases: list[tuple[int, ...]] = [(token,) for token in self._never_sampled]
         for word in params.bad_words or ():
+            stop_if_cancelled()
             phrases += self.codec("bad_words").spellings(word)
         # A tokenizer may have ids that the model lacks, and those need no ban.
         return [phrase for phrase in phrases if max(phrase) < self._vocab_size]
@@ -263,18 +271,19 @@ class Intake:
     def _read(self, given: Any) -> _Input:
         fields = _prompt_fields(given)
         text = fields.get("prompt")
-        if text is not None:
-            text = check_text("prompt", text)
         ids = fields.get("prompt_token_ids")
         if ids is None:
             if text is None:
                 raise ValueError("a prompt needs prompt or prompt_token_ids")
-            ids = self.codec("a text prompt").encode(text)
+            ids = self.codec("a text prompt").encode_prompt("prompt", text)
+        if text is not None:
+            text = check_text("prompt", text)
+        if isinstance(ids, Sequence) and not isinstance(ids, str | bytes):
+            self._check_fits(len(ids))  # before they are copied
         tokens = self.token_ids("prompt_token_ids", ids)
         if not len(tokens):
             raise ValueError("the prompt is empty; it needs at least one token")
-        salt = fields.get("cache_salt")
-        salt = "" if salt is None else check_text("cache_salt", salt)
+        salt = check_salt(fields.get("cache_salt"))
         pictures = fields.get("multi_modal_data")
         if self._vision:
             options = fields.get("mm_processor_kwargs")
@@ -285,15 +294,18 @@ class Intake:
         _refuse_image_options(fields.get("mm_processor_kwargs"))
         return _Input(Prompt(tokens, salt), text)
 
+    def _check_fits(self, length: int) -> None:
+        if length > self._geometry.max_model_len:
+            raise ValueError(
+                f"the prompt has {length} tokens, more than max_model_len="
+                f"{self._geometry.max_model_len}; shorten it, or raise max_model_len"
+            )
+
     def _max_tokens(self, prompt: Prompt, rules: _Rules) -> int:
         """How many tokens the request may draw. It is refused if it could never finish."""
         max_model_len = self._geometry.max_model_len
         params = rules.params
-        if prompt.length > max_model_len:
-            raise ValueError(
-                f"the prompt has {prompt.length} tokens, more than max_model_len="
-                f"{max_model_len}; shorten it, or raise max_model_len"
-            )
+        self._check_fits(prompt.length)
         # The last token's KV is never stored, so even the longest prompt may draw one.
         room = max(1, max_model_len - prompt.length)
         if params.min_tokens > room:

@@ -32,7 +32,9 @@ def continuation_prompts(
 
     @functools.lru_cache(maxsize=64)
     def encode_context(text: str) -> list[int]:
-        return intake.codec("scoring text").encode_context(text)
+        codec = intake.codec("scoring text")
+        codec.check_length("contexts", text)
+        return codec.encode_context(text)
 
     prompts: list[PromptType] = []
     starts = []
@@ -53,6 +55,7 @@ def continuation_prompts(
 
 
 def _encode_after(codec: Codec, context: Tokens, continuation: str) -> list[int]:
+    codec.check_length("continuations", continuation)
     if isinstance(context, str):
         return codec.encode_continuation(context, continuation)
     if all(int(token) in codec.special_ids for token in context):  # such as BOS alone

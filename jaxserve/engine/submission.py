@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Self
 from jaxserve.core.request import Request
 from jaxserve.errors import EngineError
 
+_TOKEN_BYTES = 48  # in the engine's array, and in the list of an output
+
 
 class Output(NamedTuple):
     prompt_index: int
@@ -40,6 +42,17 @@ class Submission:
     def id_of(self, request: Request) -> str:
         """The id that the caller knows it by. The engine's own may equal another caller's label."""
         return request.id if self._label is None else self._label
+
+    @property
+    def prompt_bytes(self) -> int:
+        """About the memory that the prompts take on the host, with their images and scores."""
+        total = 0
+        for request in self.requests:
+            prompt = request.prompt
+            scores = 8 * prompt.scores.width if prompt.scores else 0
+            total += prompt.length * (_TOKEN_BYTES + scores)
+            total += sum(image.payload.nbytes for image in prompt.images)
+        return total
 
     def __aiter__(self) -> Self:
         return self

@@ -127,7 +127,7 @@ class EngineThread:
             if self._readers.pop(request, None):
                 self.engine.abort(request)
 
-    def abort(self, request_ids: list[str]) -> None:
+    def abort(self, request_ids: set[str]) -> None:
         for request, reader in self._readers.items():
             if reader.delivery.request_id in request_ids:
                 self.engine.abort(request)
@@ -176,8 +176,9 @@ class EngineThread:
                 break
             self._run_call(call)
         self._current_call = Future()
-        # Any call may have ended requests.
-        self._deliver([request for request in self._readers if request.finished])
+        # Any call may have ended requests, but most only add one, and need no walk of the queue.
+        some_ended = len(self._readers) > self.engine.scheduler.request_count
+        self._deliver([each for each in self._readers if each.finished] if some_ended else [])
 
     def _run_call(self, call: _Call) -> None:
         self._current_call = call.future
@@ -211,7 +212,7 @@ class EngineThread:
         now = time.monotonic()
         changed = [request for request in changed if request in self._readers]
         finished = [request for request in changed if request.finished]
-        self.stats = self.engine.stats(requests=len(self._readers) - len(finished))
+        self.stats = self.engine.stats()
 
         # A request's first and last outputs never wait for their turn.
         urgent = []

@@ -13,6 +13,7 @@ from typing import Any
 
 from jaxserve.text.template import CallStyle, Message, Template
 from jaxserve.text.tools import hermes
+from jaxserve.validation import MAX_MESSAGES, MAX_ROLES, check_count, check_size
 
 # The renderer's own arguments, which a template variable must not replace.
 _RESERVED = {
@@ -37,6 +38,7 @@ def render(
 ) -> str:
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError(f"messages must be a non-empty list; got {reprlib.repr(messages)}")
+    check_count("messages", len(messages), MAX_MESSAGES)
     if tools is not None and not isinstance(tools, list | tuple):
         raise ValueError(f"tools must be a list; got {reprlib.repr(tools)}")
     if add_generation_prompt and continue_final_message:
@@ -46,6 +48,9 @@ def render(
         raise ValueError(f"chat_template_kwargs may not set {', '.join(sorted(reserved))}")
 
     conversation = [_message(f"messages[{i}]", given) for i, given in enumerate(messages)]
+    check_size("messages", (conversation, tools, dict(variables)), template.max_characters)
+    if len({message["role"] for message in conversation}) > MAX_ROLES:
+        raise ValueError(f"messages may have at most {MAX_ROLES} different roles")
     describe_tools = bool(tools) and template.ignores_tools
     for index, message in enumerate(conversation):
         _fit_role(f"messages[{index}]", message, template)

@@ -16,9 +16,13 @@ from tokenizers import Tokenizer
 from jaxserve.text import chat
 from jaxserve.text.template import Template, read_template
 from jaxserve.text.vocabulary import Vocabulary, load_transformers_tokenizer, load_vocabulary
-from jaxserve.validation import check_text
+from jaxserve.validation import check_characters, check_text
 
 T = TypeVar("T")
+
+MAX_IDS = 2**20  # of a text that is only tokenized or decoded, unless max_model_len is more
+_PIECE = 2**16  # characters
+_TOKENS_PER_CUT = 16  # more than cutting a text in two adds to its tokens
 
 # Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards, in order.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -49,6 +53,7 @@ class Codec:
         pipeline.no_padding()
         pipeline.encode_special_tokens = vocabulary.split_special_tokens
         self.pipeline = pipeline
+        self.max_model_len = 2**24  # An engine sets its own, from which the bounds on text follow.
         self._vocabulary = vocabulary
         self._source = source
         self._revision = revision
@@ -98,6 +103,38 @@ class Codec:
         # Only the batch call gives up the GIL, which the engine's thread needs.
         return self.pipeline.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
+    @property
+    def max_characters(self) -> int:
+        return max(2**20, 64 * self.max_model_len)
+
+    @property
+    def max_ids(self) -> int:
+        return max(MAX_IDS, self.max_model_len)
+
+    def encode_prompt(
+        self, field: str, text: str, add_special_tokens: bool = True, must_fit: bool = True
+    ) -> list[int]:
+        """`encode` for a text from a request."""
+        if isinstance(text, str):
+            self.check_length(field, text, must_fit)
+        return self.encode(text, add_special_tokens)
+
+    def check_length(self, field: str, text: str, must_fit: bool = True) -> None:
+        """Tokenizing takes over 100 times a text's memory, so a long one is first counted in parts.
+
+        It is refused if it is sure to pass `max_model_len` or, without `must_fit`, `max_ids`.
+        """
+        check_characters(field, len(text), self.max_characters)
+        limit = self.max_model_len if must_fit else self.max_ids
+        if len(check_text(field, text).encode()) <= max(_PIECE, 4 * limit):
+            return
+        count = 0
+        for start in range(0, len(text), _PIECE):
+            count += len(self.encode(text[start : start + _PIECE], False)) - _TOKENS_PER_CUT
+            if count > limit:
+                bound = f"max_model_len={limit}" if must_fit else limit
+                raise ValueError(f"{field}: the text has more tokens than {bound}; shorten it")
+
     def encode_context(self, text: str) -> list[int]:
         """A text that will go on. It gets the tokenizer's opening tokens, but no closing EOS."""
         return [*self._opening_ids, *self.encode(text, add_special_tokens=False)]
@@ -142,7 +179,9 @@ class Codec:
 
     def decode(self, ids: Sequence[int] | np.ndarray, skip_special_tokens: bool = True) -> str:
         tokens = ids.tolist() if isinstance(ids, np.ndarray) else ids
-        return self.pipeline.decode(tokens, skip_special_tokens=skip_special_tokens)
+        if len(tokens) < 10_000:
+            return self.pipeline.decode(tokens, skip_special_tokens=skip_special_tokens)
+        return self.pipeline.decode_batch([tokens], skip_special_tokens=skip_special_tokens)[0]
 
     def token_text(self, token: int) -> str:
         """A token as it reads in mid-text. Part of a character reads as U+FFFD."""
@@ -217,4 +256,5 @@ class Codec:
                     "chat_template: this tokenizer has none; pass one, or send a prompt"
                 )
         is_name = isinstance(given, str) and given in named
-        return self._templates(named[given] if is_name else read_template(given))
+        source = named[given] if is_name else read_template(given)
+        return self._templates(source, self.max_characters)

@@ -7,6 +7,7 @@ import json
 import re
 import threading
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,38 +15,49 @@ import numpy as np
 from jaxserve.core.constraints import forbid
 from jaxserve.sampling_params import StructuredOutputsParams
 from jaxserve.text.codec import Codec
+from jaxserve.text.masks import Compiled, MaskFiller, Row
 from jaxserve.text.reasoning import Phase
 from jaxserve.text.thinking import Thinking
 from jaxserve.text.tools.calls import json_rule
 
 if TYPE_CHECKING:
-    from llguidance import LLExecutor, LLMatcher, LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
 
 _TAG = re.compile(r"<[!-~]*>")
+# llguidance lets text that a grammar fixes be spelled only in its usual tokens. For that it
+# tokenizes all of the text at every step, which past this many bytes is too slow.
+_MAX_FORCED_BYTES = 16384
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
 class _Vocabulary(NamedTuple):
     """What all the grammars of an engine share."""
 
     tokenizer: LLTokenizer
-    threads: LLExecutor
+    filler: MaskFiller
     size: int  # of the model's vocabulary, which the tokenizer's may exceed
 
 
 class Grammar:
     """Where one sample stands in its reasoning, if that is followed, and then in its grammar."""
 
-    def __init__(self, matcher: LLMatcher | None, vocabulary: _Vocabulary) -> None:
-        self._matcher = matcher
+    def __init__(self, compiled: Compiled | None, vocabulary: _Vocabulary) -> None:
+        self._compiled = compiled
         self._vocabulary = vocabulary
         self._thinking: Thinking | None = None
         self._min_tokens = 0  # that are still to come
         self._stop_ids: list[int] = []
 
+    @cached_property
+    def _matcher(self) -> LLMatcher | None:
+        """Made at first use, so that a sample takes no memory for it while it waits."""
+        return self._compiled.matcher.deep_copy() if self._compiled else None
+
     def copy(self, thinking: Thinking | None = None) -> Grammar:
         """One for a new sample, which may reason first."""
         grammar = copy.copy(self)
-        grammar._matcher = self._matcher.deep_copy() if self._matcher else None
+        if vars(self).get("_matcher"):
+            grammar._matcher = vars(self)["_matcher"].deep_copy()
         if thinking and thinking.phase is not Phase.AFTER:
             grammar._thinking = thinking
         return grammar
@@ -58,9 +70,10 @@ class Grammar:
     @property
     def error(self) -> str:
         """Why llguidance gave up, if it has."""
-        if self._matcher is None:
-            return ""
-        return self._matcher.get_error().removesuffix("\n<non-verbose/>")[:500]
+        if self._compiled and self._compiled.is_too_slow:
+            return "its masks take too long to compute; simplify it"
+        matcher = vars(self).get("_matcher")
+        return matcher.get_error().removesuffix("\n<non-verbose/>")[:500] if matcher else ""
 
     @classmethod
     def fill_masks(cls, grammars: Sequence[Grammar], masks: np.ndarray) -> None:
@@ -69,28 +82,28 @@ class Grammar:
         Token i is allowed if bit i % 32 of word i // 32 is set. Once a text is complete only EOS
         is allowed. If a grammar has failed, nothing is.
         """
-        from llguidance.numpy import fill_next_token_bitmask_par
-
-        tokenizer, threads, size = grammars[0]._vocabulary
+        tokenizer, filler, size = grammars[0]._vocabulary
         matchers = []
         adjusted = []
         for row, grammar in enumerate(grammars):
             thinking = grammar._thinking
-            if grammar._matcher and not (thinking and thinking.phase is Phase.INSIDE):
-                matchers.append((grammar._matcher, row))
-            if thinking or grammar._min_tokens > 0 or not grammar._matcher:
+            matcher = grammar._matcher
+            if matcher and grammar._compiled and not (thinking and thinking.phase is Phase.INSIDE):
+                matchers.append(Row(matcher, row, grammar._compiled))
+            if thinking or grammar._min_tokens > 0 or not matcher:
                 adjusted.append(row)
 
         if matchers:
             words = -(-tokenizer.vocab_size // 32)
             filled = masks if words == masks.shape[1] else np.empty((len(masks), words), np.uint32)
-            fill_next_token_bitmask_par(threads, matchers, filled.view(np.int32))
+            filler.fill(matchers, filled.view(np.int32))
             if filled is not masks:
                 masks[:] = filled[:, : masks.shape[1]]
         for row in adjusted:
             grammars[row]._adjust(masks[row])
         masks[:, -1] &= 0xFFFFFFFF >> (-size % 32)
-        masks[[row for matcher, row in matchers if matcher.is_error()]] = 0
+        failed = [each for each in matchers if each.compiled.is_too_slow or each.matcher.is_error()]
+        masks[[each.row for each in failed]] = 0
 
     def _adjust(self, mask: np.ndarray) -> None:
         """Lays the reasoning and min_tokens over llguidance's mask, or over none."""
@@ -153,7 +166,10 @@ def _allow(mask: np.ndarray, tokens: Iterable[int]) -> None:
 class Grammars:
     """Compiles grammars for one vocabulary. Any thread may call it."""
 
-    def __init__(self, codec: Codec, vocab_size: int, eos_ids: Iterable[int]) -> None:
+    def __init__(
+        self, codec: Codec, vocab_size: int, eos_ids: Iterable[int], timed: bool = True
+    ) -> None:
+        self._timed = timed
         self._codec = codec
         self._vocab_size = vocab_size
         self._eos_ids = sorted(eos_ids)
@@ -164,23 +180,26 @@ class Grammars:
 
     def compile(self, params: StructuredOutputsParams | None) -> Grammar:
         """Without params, any text is allowed."""
-        from llguidance import LLMatcher, LLParserLimits
-
         try:
             vocabulary = self._get_vocabulary()
             if params is None:
                 return Grammar(None, vocabulary)
-            limits = LLParserLimits(verbose_errors=False)
-            source = LLMatcher.grammar_from_lark(self._lark(params))
-            matcher = LLMatcher(vocabulary.tokenizer, source, log_level=0, limits=limits)
+            lark = self._lark(params)
+            # Where the text is fixed, llguidance would allow only its own tokens for it, and its
+            # tokenizer does not produce the added ones.
+            if names_text(params, *self._added_texts) or _fixes_long_text(lark, vocabulary):
+                lark = _NO_FORCING + lark
+            matcher = _new_matcher(lark, vocabulary)
         except ValueError as error:
             field = "structured_outputs" if params else "thinking_token_budget"
             raise ValueError(f"{field}: {error}") from None
-        grammar = Grammar(matcher, vocabulary)
-        if not grammar.mask().any():
-            reason = grammar.error or "no text matches it"
+        compiled = Compiled(matcher)
+        first = Grammar(compiled, vocabulary)
+        first._matcher = matcher  # Every sample then starts with what this first mask has built.
+        if not first.mask().any():
+            reason = first.error or "no text matches it"
             raise ValueError(f"structured_outputs cannot be used: {reason}")
-        return grammar
+        return Grammar(compiled, vocabulary)
 
     def _lark(self, params: StructuredOutputsParams) -> str:
         from llguidance import regex_to_lark
@@ -199,15 +218,11 @@ class Grammars:
         else:
             schema = {"type": "object"} if params.json is None else params.json
             lark = f"start: {json_rule(json.loads(schema) if isinstance(schema, str) else schema)}"
-        if names_text(params, *self._added_texts):
-            # Where the text is fixed, llguidance would allow only its own tokens for it, and its
-            # tokenizer does not produce the added ones.
-            return f'%llguidance {{"no_forcing": true}}\n{lark}'
         return lark
 
     def _get_vocabulary(self) -> _Vocabulary:
         """Built at first use, since it takes up to a second."""
-        from llguidance import LLExecutor, LLTokenizer
+        from llguidance import LLTokenizer
 
         if not self._eos_ids:
             raise ValueError("the checkpoint names no EOS token to end the text with")
@@ -218,8 +233,22 @@ class Grammars:
                     n_vocab=max(self._vocab_size, self._codec.size),
                     eos_token=self._eos_ids,
                 )
-                self._vocabulary = _Vocabulary(tokenizer, LLExecutor(), self._vocab_size)
+                self._vocabulary = _Vocabulary(tokenizer, MaskFiller(self._timed), self._vocab_size)
             return self._vocabulary
+
+
+def _new_matcher(lark: str, vocabulary: _Vocabulary, precompute: bool = True) -> LLMatcher:
+    from llguidance import LLMatcher, LLParserLimits
+
+    limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=precompute)
+    source = LLMatcher.grammar_from_lark(lark)
+    return LLMatcher(vocabulary.tokenizer, source, log_level=0, limits=limits)
+
+
+def _fixes_long_text(lark: str, vocabulary: _Vocabulary) -> bool:
+    trial = _new_matcher(_NO_FORCING + lark, vocabulary, precompute=False)
+    trial.compute_bitmask()  # From here on, llguidance's smaller budget for one step applies.
+    return len(trial.compute_ff_bytes()) > _MAX_FORCED_BYTES
 
 
 def names_text(params: StructuredOutputsParams, *texts: str) -> bool:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import bisect
 import codecs
-import copy
 from collections.abc import Sequence
 
 import numpy as np
 
 from jaxserve.text.codec import Codec
+
+_LONG = 4096  # characters; appending to a string copies it, so the recent text is kept shorter
 
 
 class TextStream:
@@ -28,46 +30,50 @@ class TextStream:
         include_stop: bool = False,
     ) -> None:
         self._codec = codec
-        self._stop = tuple(stop)
+        self._stop = tuple(sorted(stop))
+        self._longest_stop = max(map(len, stop), default=0)
         self._include_stop = include_stop
         self._bytes = codec.token_bytes(skip_special_tokens)
         self._opening = not any(self._bytes[token] for token in reversed(prompt_ids))
-        self._decoded = ""
+        self._settled = ""  # no stop string can begin in this
+        self._recent = ""  # what follows it
         self._unfinished = b""  # the first bytes of a character
-        self._taken = 0  # characters of `_decoded` that `take` has returned
+        self._taken = 0  # characters of those two that `take` has returned
         self._ended = False
 
     @property
     def text(self) -> str:
-        if self._ended or self._include_stop or not self._stop:
-            return self._decoded
-        return self._decoded[: min(self._possible_start(stop) for stop in self._stop)]
+        self._settle()
+        return self._settled + self._recent if self._include_stop else self._settled
 
     def take(self) -> str:
         """The text since the last call. Use this or `text`, not both."""
-        text = self.text
-        new = text[self._taken :]
-        if self._stop:
-            self._taken = len(text)  # a stop string may begin in text that was taken
-        else:
-            self._decoded = ""
+        new = self.text[self._taken :]
+        self._settled = ""
+        self._taken = len(self._recent) if self._include_stop else 0
         return new
 
     def push(self, token: int, may_stop: bool = True) -> str | None:
         """Add a token. If it completes a stop string, end the text there and return the string."""
-        seen = len(self._decoded)
+        if len(self._recent) > _LONG:
+            self._settle()
+        seen = len(self._recent)
         self.extend((token,))
-        if not (may_stop and self._stop) or len(self._decoded) == seen:
-            return None
+        if may_stop:
+            for end in range(seen + 1, len(self._recent) + 1):
+                if self._recent.endswith(self._stop, 0, end):
+                    return self._cut(seen)
+        return None
+
+    def _cut(self, seen: int) -> str:
+        """Ends the text at the first stop string that is not wholly among the `seen` characters."""
         matches = []
         for stop in self._stop:
-            start = self._decoded.find(stop, max(0, seen - len(stop) + 1))
+            start = self._recent.find(stop, max(0, seen - len(stop) + 1))
             if start >= 0:
                 matches.append((start, len(stop), stop))
-        if not matches:
-            return None
         start, length, stop = min(matches)
-        self._decoded = self._decoded[: start + length if self._include_stop else start]
+        self._recent = self._recent[: start + length if self._include_stop else start]
         self._ended = True
         return stop
 
@@ -83,22 +89,31 @@ class TextStream:
             self._opening = False
         data = self._unfinished + b"".join(pieces)
         text, used = codecs.utf_8_decode(data, "replace", False)
-        self._decoded += text
+        self._recent += text
         self._unfinished = data[used:]
 
     def finish(self) -> None:
         """No more tokens will come: release what was held back."""
         if not self._ended:
-            self._decoded += self._unfinished.decode(errors="replace")
+            self._recent += self._unfinished.decode(errors="replace")
             self._ended = True
 
     def copy(self) -> TextStream:
-        return copy.copy(self)
+        other = object.__new__(TextStream)  # Each sample starts as a copy, and `copy.copy` is slow.
+        vars(other).update(vars(self))
+        return other
 
-    def _possible_start(self, stop: str) -> int:
-        """The first place from which the text so far could still grow into `stop`."""
-        text = self._decoded
-        start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-        while start >= 0 and not stop.startswith(text[start:]):
-            start = text.find(stop[0], start + 1)
-        return len(text) if start < 0 else start
+    def _settle(self) -> None:
+        cut = self._possible_start() if self._stop and not self._ended else len(self._recent)
+        self._settled += self._recent[:cut]
+        self._recent = self._recent[cut:]
+
+    def _possible_start(self) -> int:
+        """The first place from which the recent text could still grow into a stop string."""
+        text = self._recent
+        for start in range(max(0, len(text) - self._longest_stop + 1), len(text)):
+            # In sorted order, the strings that continue a text come right after it.
+            after = bisect.bisect_right(self._stop, text[start:])
+            if after < len(self._stop) and self._stop[after].startswith(text[start:]):
+                return start
+        return len(text)

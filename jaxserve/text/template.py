@@ -11,11 +11,12 @@ import json
 import os
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxserve.validation import check_text
+from jaxserve.validation import MAX_ROLES, check_text
 
 Message = dict[str, Any]
 
@@ -31,6 +32,8 @@ _TOOL = {
 _CALL_ID = "a1b2c3d4e"
 # A list of parts that a template printed whole, as Python or as JSON.
 _PRINTED_PART = re.compile(rf"""text['"]: ?['"]{_MARK}""")
+# Two threads that both miss the cache would each compile a template, and one would be dropped.
+_COMPILING = threading.Lock()
 
 
 def read_template(given: Any) -> str:
@@ -65,22 +68,47 @@ class CallStyle(NamedTuple):
     arguments_as_text: bool
 
 
+class _OwnSource(str):
+    """transformers caches compiled templates by source. This one equals no other caller's."""
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
 class Template:
-    def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
-        self._source = source.removeprefix("\ufeff")
+    def __init__(self, source: str, max_characters: int, special_tokens: Mapping[str, Any]) -> None:
+        self.max_characters = max_characters
+        self._source = _OwnSource(source.removeprefix("\ufeff"))
         self._special_tokens = special_tokens
-        self.role = functools.lru_cache(maxsize=16)(self._role)
+        self.role = functools.lru_cache(maxsize=2 * MAX_ROLES)(self._role)
 
     def render(self, messages: Sequence[Message], **variables: Any) -> str:
-        """Runs in transformers' sandbox."""
-        from transformers.utils.chat_template_utils import render_jinja_template
+        """Runs in transformers' sandbox, and stops as soon as the text is too long."""
+        from transformers.utils import chat_template_utils as jinja
 
         variables = {**self._special_tokens, **variables}
         try:
-            result: Any = render_jinja_template([messages], chat_template=self._source, **variables)
+            # Jinja gathers all output through `concat`, and transformers has no option for it.
+            with _COMPILING:
+                jinja._compile_jinja_template(self._source).environment.concat = self._join
+            result: Any = jinja.render_jinja_template(
+                [messages], chat_template=self._source, **variables
+            )
         except Exception as error:  # a template is a program, and can raise anything
             raise ValueError(f"messages: the chat template failed: {error}") from error
         return result[0][0]
+
+    def _join(self, pieces: Iterable[str]) -> str:
+        kept = []
+        length = 0
+        for piece in pieces:
+            length += len(piece)
+            if length > self.max_characters:
+                raise ValueError(f"its text may be {self.max_characters} characters long")
+            kept.append(piece)
+        return "".join(kept)
 
     @functools.cached_property
     def knows_developer(self) -> bool:

@@ -84,23 +84,39 @@ def data_url_bytes(url: Any) -> bytes:
         raise ValueError(f"image_url is not valid base64: {error}") from None
 
 
-def _read_file(file: str | io.BytesIO, name: str, max_pixels: int) -> Image.Image:
+def count_pixels(data: bytes, max_pixels: int) -> int:
+    """From the header of an image's file, without decoding it."""
+    with _open(io.BytesIO(data), "the image", max_pixels) as image:
+        _check_pixels(image, max_pixels)
+        return image.width * image.height
+
+
+def _open(file: str | io.BytesIO, name: str, max_pixels: int) -> Image.Image:
     try:
-        opened = Image.open(file, formats=FORMATS)
+        return Image.open(file, formats=FORMATS)
     except Image.DecompressionBombError as error:
         raise ValueError(f"{name} is over the limit of {max_pixels} pixels: {error}") from None
     except Exception:  # decoders raise many kinds of error on a damaged file
         raise ValueError(f"{name} cannot be read as any of {', '.join(FORMATS)}") from None
-    with opened:
+
+
+def _read_file(file: str | io.BytesIO, name: str, max_pixels: int) -> Image.Image:
+    if isinstance(file, io.BytesIO):  # with nothing to close, the pixels need no copy
+        return _decode(_open(file, name, max_pixels), max_pixels)
+    with _open(file, name, max_pixels) as opened:
         image = _decode(opened, max_pixels)
         return image.copy() if image is opened else image
 
 
-def _decode(image: Image.Image, max_pixels: int) -> Image.Image:
+def _check_pixels(image: Image.Image, max_pixels: int) -> None:
     if not 0 < image.width * image.height <= max_pixels:
         raise ValueError(
             f"an image must have from 1 to {max_pixels} pixels; got {image.width}x{image.height}"
         )
+
+
+def _decode(image: Image.Image, max_pixels: int) -> Image.Image:
+    _check_pixels(image, max_pixels)
     try:
         image.load()
         if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:

@@ -1,6 +1,7 @@
 """Any order of arrivals, steps, aborts and resets leaves every answer and every page right."""
 
 import os
+from unittest import mock
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -28,8 +29,11 @@ class Machine(RuleBasedStateMachine):
         max_sequences=st.sampled_from([1, 3, 5, 32]),
         budget=st.sampled_from([1, 2, 3, 7, 64]),
         caching=st.sampled_from([True, True, False]),
+        large=st.sampled_from([1, 2, 64]),
     )
-    def start(self, page_size, tokens, max_sequences, budget, caching):
+    def start(self, page_size, tokens, max_sequences, budget, caching, large):
+        self.patch = mock.patch("jaxserve.core.scheduler.LARGE_BATCH", large)
+        self.patch.start()
         self.engine = fake.FakeEngine(
             tokens // page_size, page_size, max_sequences, (budget,), caching
         )
@@ -108,7 +112,10 @@ class Machine(RuleBasedStateMachine):
 
     def teardown(self):
         if hasattr(self, "engine"):
-            self.engine.finish()
+            try:
+                self.engine.finish()
+            finally:
+                self.patch.stop()
             self.all_is_accounted_for()
             assert not self.live and self.scheduler.pool.available == self.scheduler.pool.total
 

@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -126,6 +127,17 @@ def read(connection):
         assert done == "[DONE]"
         return response.status, [strict_json(event) for event in events]
     return response.status, strict_json(text) if kind == "application/json" else text
+
+
+def exchange(server, data):
+    """Sends raw bytes, and returns all that comes until the server ends the connection."""
+    reply = b""
+    connection = socket.create_connection(("127.0.0.1", server.port), 120)
+    with connection, contextlib.suppress(ConnectionError):
+        connection.sendall(data)
+        while block := connection.recv(2**16):
+            reply += block
+    return reply
 
 
 def added_up(chunks):

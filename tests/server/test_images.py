@@ -9,8 +9,10 @@ import threading
 
 import pytest
 from PIL import Image
+from starlette.exceptions import HTTPException
 
 from jaxserve.server import media
+from jaxserve.server.capacity import Capacity, Ticket
 from jaxserve.server.settings import Settings
 from tests.server.harness import ROOMY, Server
 from tests.tiny import SPECIAL_TOKENS, make_checkpoint
@@ -62,7 +64,14 @@ def hosts():
 
 def fetch(url, *allowed, **limits):
     settings = Settings(("m",), allowed_media_domains=allowed, **limits)
-    return asyncio.run(media.read_url(url, settings))
+    return asyncio.run(media.fetch_url(url, settings, lambda size: None))
+
+
+def load(parts, max_pixels, **limits):
+    settings = Settings(("m",), **limits)
+    ticket = Ticket(Capacity(settings))
+    asyncio.run(media.load_images([{"content": parts}], settings, max_pixels, ticket))
+    return ticket
 
 
 def ask(server, *urls):
@@ -73,7 +82,6 @@ def ask(server, *urls):
 
 
 def test_nothing_is_fetched_by_default(hosts):
-    assert fetch(data_url(png())) == png()
     with pytest.raises(ValueError, match="allowed-media-domains"):
         fetch(f"http://{hosts[1].name}/red")
 
@@ -113,19 +121,32 @@ def test_a_text_model_refuses_images_and_fetches_nothing(tight, hosts):
     status, reply = ask(tight, data_url(png()))
     assert status == 400 and "only text" in reply["error"]["message"]
     other = hosts[1].name
-    messages = [{"content": [{"type": "image_url", "image_url": f"http://{other}/red"}]}]
+    parts = [{"type": "image_url", "image_url": f"http://{other}/red"}]
     with pytest.raises(ValueError, match="only text"):
-        asyncio.run(
-            media.load_images(messages, Settings(("m",), allowed_media_domains=(other,)), None)
-        )
+        load(parts, None, allowed_media_domains=(other,))
 
 
 def test_the_images_of_a_request_share_one_limit(monkeypatch):
     monkeypatch.setattr(media, "MAX_REQUEST_PIXELS", 7000)
     parts = [{"type": "image_url", "image_url": data_url(png())} for _ in range(3)]
     with pytest.raises(ValueError, match="pixels"):
-        asyncio.run(media.load_images([{"content": parts}], Settings(("m",)), 56 * 56))
+        load(parts, 56 * 56)
     assert [part["type"] for part in parts] == ["image", "image", "image_url"]
+
+
+def test_images_stay_undecoded_until_their_pixels_are_set_aside():
+    parts = [{"type": "image_url", "image_url": data_url(png())} for _ in range(2)]
+    ticket = load(parts, 56 * 56)
+    assert [part["image"] for part in parts] == [png()] * 2
+    assert ticket.capacity.pixels.used == 2 * 56 * 56
+    ticket.prepared(0)
+    assert ticket.capacity.pixels.used == ticket.capacity.threads.used == 0
+
+
+def test_downloads_count_against_the_memory_of_all_requests(hosts):
+    parts = [{"type": "image_url", "image_url": f"http://{hosts[0].name}/endless"}]
+    with pytest.raises(HTTPException, match="max-queued-bytes"):
+        load(parts, 56 * 56, allowed_media_domains=(hosts[0].name,), max_queued_bytes=2**20)
 
 
 def test_a_vision_model_sees_the_picture(tmp_path, hosts):

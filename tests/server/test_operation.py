@@ -8,7 +8,17 @@ from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer, processors
 
 from jaxserve.cli import main
-from tests.server.harness import HEADERS, KEY, ROOMY, TIGHT, Server, added_up, read, wait_for
+from tests.server.harness import (
+    HEADERS,
+    KEY,
+    ROOMY,
+    TIGHT,
+    Server,
+    added_up,
+    exchange,
+    read,
+    wait_for,
+)
 from tests.tiny import edit_json, make_checkpoint
 
 LONG = dict(prompt="Hello", max_tokens=100, ignore_eos=True, temperature=0)
@@ -84,11 +94,15 @@ def refuses_connections(server):
 
 def test_sigterm_finishes_what_is_running_and_takes_no_more(tmp_path, tiny_checkpoint):
     with Server(tmp_path, tiny_checkpoint, TIGHT) as server:
+        unfinished = server.send("/tokenize", b"{", HEADERS | {"Content-Length": "9"})
         with server.held(LONG) as running:
             server.process.send_signal(signal.SIGTERM)
             wait_for(lambda: refuses_connections(server))
         assert read(running)[1]["usage"]["completion_tokens"] == 100
+        with pytest.raises(ConnectionError):
+            read(unfinished)
         assert server.process.wait(60) == 0
+        assert "graceful shutdown exceeded" not in server.log.read_text()
 
 
 def test_a_drain_that_lasts_too_long_ends_in_errors(tmp_path, tiny_checkpoint):
@@ -171,6 +185,16 @@ def test_a_long_reply_arrives_whole(unusual, stream):
 
 def test_a_body_that_never_arrives_times_out(unusual):
     assert unusual.ask("/tokenize", b"{", HEADERS | {"Content-Length": "9"})[0] == 408
+
+
+@pytest.mark.parametrize("sent", [b"", b"\r\n", b"GET /health HTTP/1.1\r\nX: unfinis"])
+def test_headers_that_never_end_time_out(unusual, sent):
+    assert exchange(unusual, sent).startswith(b"HTTP/1.1 408")
+
+
+def test_a_refused_request_cannot_keep_its_connection_by_never_ending(unusual):
+    reply = exchange(unusual, b"POST /tokenize HTTP/1.1\r\nContent-Length: 9\r\n\r\n{")
+    assert reply.startswith(b"HTTP/1.1 401")
 
 
 def test_a_port_in_use_is_reported_before_the_model_loads(tight):

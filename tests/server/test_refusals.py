@@ -27,6 +27,16 @@ BAD_COMPLETIONS = [
     ("max_model_len", {"prompt": [9] * 129}),
     ("characters", {"prompt": "a" * (2**20 + 1)}),
     ("prompt", {"prompt": ["a"] * 2049}),
+    ("more tokens than max_model_len", {"prompt": "a " * 2**18}),
+    ("more tokens than max_model_len", {"prompt": "a " * 2**18, "add_special_tokens": False}),
+    ("cache_salt", {"cache_salt": "s" * 16385}),
+    ("256 fields", dict.fromkeys(map(str, range(300)), 0)),
+    ("256 fields", {"stream_options": dict.fromkeys(map(str, range(300)), 0)}),
+    ("strings, lists and objects", {"stop": [""] * 2**18}),
+    ("strings, lists and objects", {"prompt": [[]] * 2**18}),
+    ("at most 4096", {"logit_bias": dict.fromkeys(map(str, range(5000)), "x")}),
+    ("logit_bias[9]", {"logit_bias": {"9": "x"}}),
+    ("bad_words", {"bad_words": [f"{index:1000}" for index in range(300)]}),
     ("n", {"n": 1_000_000}),
     ("n", {"n": 0}),
     ("seed", {"seed": 2**70}),
@@ -62,6 +72,10 @@ BAD_CHATS = [
     ("tool_choice", {"tools": [TOOL], "structured_outputs": {"regex": "a"}}),
     ("thinking_token_budget", {"thinking_token_budget": 5}),
     ("priority", {"priority": 1}),
+    ("at most 16384", {"messages": HELLO * 16385}),
+    ("roles", {"messages": [{"role": str(role), "content": ""} for role in range(17)]}),
+    ("characters", {"chat_template_kwargs": {"a": "a" * 2**20}}),
+    ("more tokens than max_model_len", {"messages": [{"role": "user", "content": "a " * 2**18}]}),
 ]
 
 

@@ -35,11 +35,14 @@ def read(folder):
     return ids, codec.eos_token_id, type(codec.tokenizer), repr(images)
 
 
-def test_a_bom_crlf_and_whole_floats_change_nothing(folder):
+def test_a_bom_crlf_whole_floats_and_extra_keys_change_nothing(folder):
     clean = read(folder)
     for name in ("config.json", "preprocessor_config.json"):
         settings = json.loads((folder / name).read_text(), parse_int=float)
         (folder / name).write_text(json.dumps(settings))
+    assert read(folder) == clean
+    for name in ("config.json", "tokenizer_config.json", "preprocessor_config.json"):
+        edit_json(folder / name, note={"größe": [None]})
     assert read(folder) == clean
     for file in folder.glob("*.json"):
         file.write_bytes(codecs.BOM_UTF8 + file.read_bytes().replace(b"\n", b"\r\n"))

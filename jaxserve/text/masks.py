@@ -1,0 +1,72 @@
+"""Computes llguidance's masks for a step, and gives up on grammars that hold the step up.
+
+llguidance bounds the work of one mask, but at up to a tenth of a second, and a step may need
+hundreds. No check at the start can find all such grammars, since the cost depends on the text.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+# Once a step's masks have taken this long, the rest are computed one at a time, and timed.
+SLOW_STEP_SECONDS = 0.5
+MASK_SECONDS = 0.01  # of CPU time; a usual mask takes a hundredth of this
+OVERRUN_SECONDS = 0.25  # by which a grammar's masks may pass that in one step, all together
+
+
+@dataclass(eq=False)
+class Compiled:
+    """A grammar at its start, shared by all the samples that follow it."""
+
+    matcher: LLMatcher
+    is_too_slow: bool = False
+
+
+class Row(NamedTuple):
+    matcher: LLMatcher
+    row: int
+    compiled: Compiled
+
+
+class MaskFiller:
+    def __init__(self, timed: bool) -> None:
+        """The ranks of a group must all decide alike, so theirs is not `timed`."""
+        from llguidance import LLExecutor
+
+        self._threads = LLExecutor()
+        self._timed = timed
+        self._at_once = 4 * min(os.cpu_count() or 1, 32)
+
+    def fill(self, rows: list[Row], masks: np.ndarray) -> None:
+        """Writes those rows of int32 [rows, words] whose grammar has not been given up."""
+        from llguidance.numpy import fill_next_token_bitmask_par
+
+        rows = [row for row in rows if not row.compiled.is_too_slow]
+        started = time.perf_counter()
+        for first in range(0, len(rows), self._at_once):
+            if self._timed and time.perf_counter() - started > SLOW_STEP_SECONDS:
+                return _fill_timed(rows[first:], masks)
+            some = [(matcher, row) for matcher, row, _ in rows[first : first + self._at_once]]
+            fill_next_token_bitmask_par(self._threads, some, masks)
+
+
+def _fill_timed(rows: list[Row], masks: np.ndarray) -> None:
+    from llguidance.numpy import fill_next_token_bitmask
+
+    overruns: dict[Compiled, float] = defaultdict(float)
+    for matcher, row, compiled in rows:
+        if compiled.is_too_slow:
+            continue
+        started = time.thread_time()  # Other work on the machine is not the grammar's fault.
+        fill_next_token_bitmask(matcher, masks, row)
+        overruns[compiled] += time.thread_time() - started - MASK_SECONDS
+        compiled.is_too_slow = overruns[compiled] > OVERRUN_SECONDS
