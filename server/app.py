@@ -17,6 +17,7 @@ from jaxserve.server.protocol import (
 )
 from jaxserve.server.replies import Json, to_json
 from jaxserve.server.rl_routes import rl_routes
+from jaxserve.server.rollout_routes import add_rollout_routes
 from jaxserve.server.service import Service
 
 
@@ -52,6 +53,8 @@ def build_app(service: Service) -> FastAPI:
     async def detokenize(body: DetokenizeBody, request: Request) -> Response:
         return await service.detokenize(body, request.scope["ticket"])
 
+    if service.settings.rl_routes:
+        add_rollout_routes(app, posts, service)
     app.include_router(posts)
     json_paths = [route.path for route in posts.routes if isinstance(route, BodyRoute)]
     app.add_middleware(Guard, settings=service.settings, json_paths=json_paths)

@@ -5,8 +5,10 @@ import pytest
 import torch
 import transformers
 
+from jaxserve.errors import EngineError
 from tests.chats import trl_template
 from tests.engines import ROOMY
+from tests.server.harness import KEY, Server, as_flags
 from tests.tiny import make_checkpoint
 
 QUESTIONS = ["Hello world!", "The capital of France is", "one, two, three", "What is this?"]
@@ -162,3 +164,38 @@ def test_what_cannot_be_honoured_is_refused(old, tmp_path):
         build("GRPO", old, tmp_path, generation_kwargs=dict(seed=1, best_of=2))
     with pytest.raises(ValueError, match="give block_size"):
         build("GRPO", old, tmp_path, vllm_mode="server")
+
+
+def test_grpo_against_a_server(seeing, tmp_path, monkeypatch):
+    from jaxserve.integrations.trl import client
+    from tests.vision.reference import IMAGE, noise, prompt_with, qwen_inputs
+
+    monkeypatch.setattr(client, "_PART_BYTES", 200_000)
+    flags = f"{as_flags(ROOMY)} --enable-rl-routes --logprobs-mode temperature_logprobs"
+    with Server(tmp_path, seeing, flags) as server:
+        settings = dict(options={}, vllm_mode="server", vllm_server_base_url=server.url, **FILTERS)
+        with pytest.raises(EngineError, match="JAXSERVE_API_KEY"):
+            build("GRPO", seeing, tmp_path, **settings)
+        monkeypatch.setenv("JAXSERVE_API_KEY", KEY)
+        trainer = build("GRPO", seeing, tmp_path, **settings)
+        assert_ratio_is_one(train_checked(trainer))
+        reply = server.ok("/rollouts", prompt=[9])
+        assert reply["weight_version"] > STEPS, "an update took several parts"
+        for refused in (dict(stream=True), dict(images=["file:///picture.png"]), dict(n=0)):
+            assert server.ask("/rollouts", dict(prompt=[9], **refused))[0] == 400
+
+        # TRL's own processor needs torchvision, so images go to the generation object directly.
+        generation = trainer.vllm_generation
+        generation.sync_weights()
+        images = [[noise(112, 56, seed)] for seed in range(2)]
+        prompt, _ = qwen_inputs(seeing, prompt_with(IMAGE), images[0])
+        _, completions, logprobs, *_ = generation.generate([prompt] * 2, images, 1)
+        for image, completion, found in zip(images, completions, logprobs, strict=True):
+            _, inputs = qwen_inputs(seeing, prompt_with(IMAGE), image)
+            inputs["mm_token_type_ids"] = (torch.tensor([prompt + completion]) == IMAGE).long()
+            expected = scored(trainer.model, prompt, completion, FILTERS["temperature"], **inputs)
+            np.testing.assert_allclose(np.ravel(found), expected, atol=1e-3)
+
+        generation._client.logprobs_mode = "raw_logprobs"
+        with pytest.raises(ValueError, match="--logprobs-mode temperature_logprobs"):
+            generation.get_server_info()

@@ -36,7 +36,7 @@ class Client:
         deadline = time.monotonic() + timeout
         while True:
             try:
-                self.logprobs_mode = self._call("GET", "/rollouts")["logprobs_mode"]
+                self.logprobs_mode = self._call("GET", "/server_info")["logprobs_mode"]
                 return
             except requests.ConnectionError as error:
                 if time.monotonic() > deadline:
@@ -80,7 +80,12 @@ class Client:
     ) -> dict[str, Any]:
         headers = self._headers | (headers or {})
         timeout = (_CONNECT_SECONDS, None)
-        reply = requests.request(method, self.url + path, headers=headers, timeout=timeout, **body)
+        url = self.url + path
+        while True:
+            reply = requests.request(method, url, headers=headers, timeout=timeout, **body)
+            if reply.status_code != 429:
+                break
+            time.sleep(1)  # The queue is full, most likely of this batch's other requests.
         if not reply.ok:
             hints = {401: "; set JAXSERVE_API_KEY", 404: "; start it with --enable-rl-routes"}
             raise EngineError(
