@@ -7,12 +7,18 @@ The harness discovers no plug-ins, so this module is also its launcher:
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
+import os
 import random
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from jaxserve.errors import EngineError
+from huggingface_hub import snapshot_download
+
+from jaxserve.errors import EngineAsleepError, EngineError
 from jaxserve.llm import LLM
 from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.sampling_params import SamplingParams
@@ -43,6 +49,9 @@ class _Job(NamedTuple):
 class JaxserveLM(TemplateLM):
     """`pretrained` is a model's name or folder, or an `LLM`. Other options go to `LLM`.
 
+    An `LLM` that is asleep is woken for each call, and put back to sleep at `sleep_level`.
+    `weights` gives what `load_weights` takes, and is called before each of them.
+
     Texts are tokenized and cut as the harness's own `hf` model does it, so scores agree with that.
     """
 
@@ -59,9 +68,21 @@ class JaxserveLM(TemplateLM):
         device: str | None = None,
         seed: int | None = 1234,
         chat_template_args: dict[str, Any] | None = None,
+        *,
+        peft: str | os.PathLike[str] | None = None,
+        weights: Callable[[], Any] | None = None,
+        sleep_level: int = 1,
         **options: Any,
     ) -> None:
         super().__init__()
+        if peft and (weights or isinstance(pretrained, LLM)):
+            raise ValueError("peft goes with a model's name alone; on an LLM, call merge_lora")
+        if not (weights is None or callable(weights)):
+            raise ValueError("weights must be a function, since they are read for each call")
+        if sleep_level not in (1, 2):
+            raise ValueError(f"sleep_level must be 1 or 2, not {sleep_level!r}")
+        self._weights = weights
+        self._sleep_level = sleep_level
         self.variables = dict(chat_template_args or {})
         if enable_thinking is not None:
             self.variables["enable_thinking"] = enable_thinking
@@ -79,7 +100,10 @@ class JaxserveLM(TemplateLM):
                 # One more for the token to score, unless the model has no position for it.
                 limit = Checkpoint.open(pretrained, options.get("revision")).config.max_length
                 options["max_model_len"] = max_length + 1 if max_length < limit else max_length
+            adapter = peft and _adapter_folder(peft)
             self.llm = LLM(pretrained, **_devices(device) | options)
+            if adapter:
+                self.llm.merge_lora(adapter)
         # A window of the harness is the model's input, and the token to score comes after it.
         self.max_length = min(max_length or self.llm.max_model_len, self.llm.max_model_len - 1)
         self.max_gen_toks = max_gen_toks
@@ -161,7 +185,8 @@ class JaxserveLM(TemplateLM):
             endings.append(ending)
             cut += len(context) > room
         self._warn_of_cuts(cut, len(requests))
-        scores = self.llm.score_continuations(contexts, endings, use_tqdm=not disable_tqdm)
+        with self._awake():
+            scores = self.llm.score_continuations(contexts, endings, use_tqdm=not disable_tqdm)
         answers = [(score.logprob, score.is_greedy) for score in scores]
         for (key, *_), answer in zip(requests, answers, strict=True):
             if key is not None:
@@ -192,7 +217,8 @@ class JaxserveLM(TemplateLM):
         jobs = [self._job(*request.args) for request in requests]
         self._warn_of_cuts(sum(job.is_cut for job in jobs), len(jobs))
         prompts = [job.prompt for job in jobs]
-        outputs = self.llm.generate(prompts, [job.params for job in jobs], not disable_tqdm)
+        with self._awake():
+            outputs = self.llm.generate(prompts, [job.params for job in jobs], not disable_tqdm)
         answers = []
         for request, job, output in zip(requests, jobs, outputs, strict=True):
             sample = output.outputs[0]
@@ -201,6 +227,24 @@ class JaxserveLM(TemplateLM):
             answers.append(postprocess_generated_text(sample.text, job.until, self.think_end_token))
             self.cache_hook.add_partial("generate_until", request.args, answers[-1])
         return answers
+
+    @contextlib.contextmanager
+    def _awake(self) -> Iterator[None]:
+        was_sleeping = self.llm.is_sleeping()
+        level = self._sleep_level
+        try:
+            if was_sleeping and "torch" in sys.modules:
+                sys.modules["torch"].cuda.empty_cache()
+            self.llm.wake_up()
+            if self._weights:
+                self.llm.load_weights(self._weights())
+            yield
+        except EngineAsleepError as error:
+            level = 2  # There is nothing to keep.
+            raise EngineAsleepError(f"{error}; give JaxserveLM weights= to do so") from error
+        finally:
+            if was_sleeping:
+                self.llm.sleep(level)
 
     def _warn_of_cuts(self, cut: int, total: int) -> None:
         if cut:
@@ -240,6 +284,15 @@ class JaxserveLM(TemplateLM):
         room = self.max_length - max_tokens
         params = SamplingParams(max_tokens=max_tokens, **options)
         return _Job(ids[-room:], params, until, len(ids) > room)
+
+
+def _adapter_folder(peft: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    if os.path.exists(peft):
+        return peft
+    try:
+        return snapshot_download(str(peft), allow_patterns=["adapter_*"])
+    except (OSError, ValueError) as error:
+        raise ValueError(f"peft={str(peft)!r} is not a folder, nor on the hub ({error})") from error
 
 
 def _devices(device: str | None) -> dict[str, Any]:

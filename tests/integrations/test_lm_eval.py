@@ -156,3 +156,47 @@ def test_the_launcher_runs_a_task(folder, reference, tmp_path):
     (samples,) = (tmp_path / "out").rglob("samples*.jsonl")
     scores = [float(score) for score, _ in json.loads(samples.read_text())["filtered_resps"]]
     assert scores == approx([s for s, _ in ask(reference, "loglikelihood", PAIRS[:2])], abs=1e-3)
+
+
+def test_peft_scores_as_the_hf_model_does_with_it(folder, reference, tmp_path):
+    from lm_eval.api.registry import get_model
+
+    from jaxserve.integrations.lm_eval import JaxserveLM
+    from tests.trainer.conftest import make_adapter
+
+    make_adapter(folder).save_pretrained(tmp_path)
+    theirs = get_model("hf")(folder, peft=str(tmp_path), device="cpu", dtype="float32")
+    ours = JaxserveLM(folder, peft=str(tmp_path), **OPTIONS)
+    with ours.llm:
+        found, expected, base = (
+            [score for score, _ in ask(model, "loglikelihood", PAIRS[:3])]
+            for model in (ours, theirs, reference)
+        )
+        with pytest.raises(ValueError, match="call merge_lora"):
+            JaxserveLM(ours.llm, peft=tmp_path)
+    assert found == approx(expected, abs=1e-3) and found != approx(base, abs=0.1)
+    with pytest.raises(ValueError, match="is not a folder"):
+        JaxserveLM(folder, peft=tmp_path / "absent", **OPTIONS)
+
+
+def test_a_sleeping_engine_is_woken_and_left_asleep(folder, in_process):
+    from jaxserve.errors import EngineAsleepError
+    from jaxserve.integrations.lm_eval import JaxserveLM
+
+    llm = in_process.llm
+    texts = ask(in_process, "generate_until", UNTIL)
+    scores = [score for score, _ in ask(in_process, "loglikelihood", PAIRS)]
+    try:
+        llm.sleep(level=1)
+        assert ask(in_process, "generate_until", UNTIL) == texts and llm.is_sleeping()
+
+        loading = JaxserveLM(llm, weights=lambda: folder, sleep_level=2)
+        for _ in range(2):
+            found = [score for score, _ in ask(loading, "loglikelihood", PAIRS)]
+            assert found == approx(scores, abs=1e-3) and llm.is_sleeping()
+        with pytest.raises(EngineAsleepError, match="weights="):
+            ask(in_process, "generate_until", UNTIL)
+        assert llm.is_sleeping()
+    finally:
+        llm.wake_up()
+        llm.load_weights(folder)
