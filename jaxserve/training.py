@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -46,11 +48,6 @@ def token_logprobs(
         raise ValueError(f"tokens must be [batch, length] ids, not {tokens.dtype}{tokens.shape}")
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
-    if config.sliding_window is not None and tokens.shape[1] > config.sliding_window:
-        raise ValueError(
-            f"tokens has rows of {tokens.shape[1]}, longer than the model's sliding_window of "
-            f"{config.sliding_window}, and sliding attention is not supported"
-        )
     given = _bind(config, weights)
     dtype = jnp.dtype(given.head.weight.get_value().dtype if dtype is None else dtype)
     model = _cast(given, dtype)
@@ -59,7 +56,7 @@ def token_logprobs(
     flat = tokens.ravel()
     positions = jnp.tile(jnp.arange(length), (config.position_axes, batch))
     attend = _CausalAttention(length, chunk_size)
-    context = Context(rotation=model.rotation(positions), attend=attend)
+    context = Context(rotations=model.rotations(positions), attend=attend)
 
     def run_layer(x: Array, layer: Layer) -> tuple[Array, None]:
         return layer(x, None, context)
@@ -72,8 +69,9 @@ def token_logprobs(
 
     # Rows are cast after the lookup, so that their gradients add up in the given precision.
     x = given.embed(flat, context).astype(dtype)
-    layers = jax.tree.map(lambda *leaves: jnp.stack(leaves), *model.layers)
-    x, _ = jax.lax.scan(jax.checkpoint(run_layer), x, layers)
+    for _, alike in itertools.groupby(model.layers, jax.tree.structure):
+        layers = jax.tree.map(lambda *leaves: jnp.stack(leaves), *alike)
+        x, _ = jax.lax.scan(jax.checkpoint(run_layer), x, layers)
 
     chunk = min(chunk_size, tokens.size)
     x = _padded(model.norm(x), chunk)
@@ -115,21 +113,31 @@ class _CausalAttention:
     length: int
     chunk_size: int
 
-    def __call__(self, qkv: QKV, cache: None) -> tuple[Array, None]:
+    def __call__(self, qkv: QKV, cache: None, window: int | None) -> tuple[Array, None]:
         length = self.length
         # q is [batch, length, kv_heads, group, head_dim], and k and v have no group.
         q, k, v = (x.reshape(-1, length, *x.shape[1:]) for x in qkv.split())
         scale = q.shape[-1] ** -0.5
         einsum = partial(jnp.einsum, precision="highest" if q.dtype == jnp.float32 else None)
+        chunk = math.ceil(length / math.ceil(length / self.chunk_size))  # even, to pad little
+        reach = length if window is None else min(length, chunk + window - 1)
 
-        def attend_at(arguments: tuple[Array, Array]) -> Array:
-            position, query = arguments
-            scores = einsum("bhgd,bkhd->bhgk", query, k, preferred_element_type=jnp.float32)
-            scores = jnp.where(jnp.arange(length) <= position, scores * scale, -jnp.inf)
-            return einsum("bhgk,bkhd->bhgd", jax.nn.softmax(scores).astype(v.dtype), v)
+        def attend_from(arguments: tuple[Array, Array]) -> Array:
+            start, queries = arguments
+            first = jnp.clip(start + chunk - reach, 0, length - reach)
+            keys, values = (jax.lax.dynamic_slice_in_dim(x, first, reach, axis=1) for x in (k, v))
+            # Padding stands at the last position, so that it too sees a key.
+            positions = jnp.minimum(start + jnp.arange(chunk), length - 1)
+            distance = positions[:, None] - (first + jnp.arange(reach))
+            is_seen = (distance >= 0) & (distance < (window or length))
+            scores = einsum("qbhgd,bkhd->bhgqk", queries, keys, preferred_element_type=jnp.float32)
+            weights = jax.nn.softmax(jnp.where(is_seen, scores * scale, -jnp.inf))
+            return einsum("bhgqk,bkhd->qbhgd", weights.astype(v.dtype), values)
 
-        by_position = (jnp.arange(length), q.swapaxes(0, 1))
-        mixed = jax.lax.map(jax.checkpoint(attend_at), by_position, batch_size=self.chunk_size)
+        by_position = _padded(q.swapaxes(0, 1), chunk)
+        chunks = by_position.reshape(-1, chunk, *by_position.shape[1:])
+        mixed = jax.lax.map(jax.checkpoint(attend_from), (jnp.arange(0, length, chunk), chunks))
+        mixed = mixed.reshape(by_position.shape)[:length]
         return mixed.swapaxes(0, 1).reshape(-1, *q.shape[2:]), cache
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 
+from jaxserve.models.rope import RopeConfig
 from jaxserve.ops.attention.qkv import QKV
 from jaxserve.ops.backend import XLA, Backend
 from jaxserve.ops.rope import Rotation
@@ -16,8 +17,11 @@ Cache = Any  # one layer's: an array for each buffer of its `CacheSpec`, or None
 class Attend(Protocol):
     """Decides which token sees which. It must be a pytree, as `ops.attention.paged` has one."""
 
-    def __call__(self, qkv: QKV, cache: Cache, /) -> tuple[jax.Array, Cache]:
-        """[tokens, kv_heads, group, head_dim], and the new cache. Scale by head_dim ** -0.5."""
+    def __call__(self, qkv: QKV, cache: Cache, window: int | None, /) -> tuple[jax.Array, Cache]:
+        """[tokens, kv_heads, group, head_dim], and the new cache. Scale by head_dim ** -0.5.
+
+        With a `window`, a token sees that many at most, itself included.
+        """
 
 
 class ImageFeatures(NamedTuple):
@@ -35,10 +39,10 @@ class ImageFeatures(NamedTuple):
 class Context:
     """Passed down through the model. The engine and the trainer differ only in this.
 
-    Only mixers need `rotation` and `attend`, so `Context(backend)` will do for the other parts.
+    Only mixers need `rotations` and `attend`, so `Context(backend)` will do for the other parts.
     """
 
     backend: Backend = XLA
-    rotation: Rotation | None = None  # from `Decoder.rotation`
+    rotations: dict[RopeConfig, Rotation] | None = None  # from `Decoder.rotations`
     attend: Attend | None = None
     images: ImageFeatures | None = None

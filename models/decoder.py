@@ -16,7 +16,8 @@ from jaxserve.models.linear import Linear
 from jaxserve.models.mixers import Attention
 from jaxserve.models.mlp import GatedMLP
 from jaxserve.models.norms import RMSNorm
-from jaxserve.models.spec import LayerSpec, ModelConfig
+from jaxserve.models.rope import RopeConfig
+from jaxserve.models.spec import LayerSpec, ModelConfig, NormSpec
 from jaxserve.models.towers.registry import build_tower
 from jaxserve.ops.collectives import join_shards, shard_start, sum_shards
 from jaxserve.ops.rope import Rotation, rotation_at
@@ -24,20 +25,28 @@ from jaxserve.ops.rope import Rotation, rotation_at
 
 class Layer(nnx.Module):
     def __init__(self, name: str, spec: LayerSpec, width: int, shards: int) -> None:
-        self.mixer_norm = RMSNorm(f"{name}.input_layernorm", width, spec.mixer_norm.eps)
+        def norm(module: str, spec: NormSpec) -> RMSNorm:
+            return RMSNorm(f"{name}.{module}", width, spec)
+
+        self.mixer_norm = norm("input_layernorm", spec.mixer_norm)
         self.mixer = Attention(f"{name}.self_attn", spec.mixer, width, shards)
-        self.mlp_norm = RMSNorm(f"{name}.post_attention_layernorm", width, spec.mlp_norm.eps)
         self.mlp = GatedMLP(f"{name}.mlp", spec.mlp, width)
+        # "post_attention_layernorm" is the MLP's norm, unless the mixer's result has one.
+        after = spec.result_norm
+        mlp_norm = "pre_feedforward_layernorm" if after else "post_attention_layernorm"
+        self.mlp_norm = norm(mlp_norm, spec.mlp_norm)
+        self.mixer_result_norm = norm("post_attention_layernorm", after) if after else None
+        self.mlp_result_norm = norm("post_feedforward_layernorm", after) if after else None
 
     def __call__(self, x: jax.Array, cache: Cache, context: Context) -> tuple[jax.Array, Cache]:
         x, cache = self.mix(x, cache, context)
         return self.feed_forward(x, context), cache
 
     def mix(self, x: jax.Array, cache: Cache, context: Context) -> tuple[jax.Array, Cache]:
-        return self.mixer(x, self.mixer_norm, cache, context)
+        return self.mixer(x, self.mixer_norm, cache, context, self.mixer_result_norm)
 
     def feed_forward(self, x: jax.Array, context: Context) -> jax.Array:
-        return self.mlp(x, self.mlp_norm, context)
+        return self.mlp(x, self.mlp_norm, context, self.mlp_result_norm)
 
 
 class Decoder(nnx.Module):
@@ -59,7 +68,7 @@ class Decoder(nnx.Module):
                 for index, spec in enumerate(config.layers)
             ]
         )
-        self.norm = RMSNorm(f"{name}.norm", width, config.final_norm.eps)
+        self.norm = RMSNorm(f"{name}.norm", width, config.final_norm)
         self.lm_head = None if config.tied_embeddings else table("lm_head")
         self.vision = build_tower(config.vision, width) if config.vision else None
 
@@ -67,12 +76,14 @@ class Decoder(nnx.Module):
     def head(self) -> Linear:
         return self.embedding if self.lm_head is None else self.lm_head
 
-    def rotation(self, positions: jax.Array) -> Rotation:
-        """The `Context.rotation` of positions [position_axes, tokens]."""
-        rope = self.config.rope
-        return rotation_at(
-            positions, np.array(rope.frequencies), rope.sections, rope.scale, rope.interleaved
-        )
+    def rotations(self, positions: jax.Array) -> dict[RopeConfig, Rotation]:
+        """The `Context.rotations` of positions [position_axes, tokens]."""
+        return {
+            rope: rotation_at(
+                positions, np.array(rope.frequencies), rope.sections, rope.scale, rope.interleaved
+            )
+            for rope in self.config.ropes
+        }
 
     def embed(self, tokens: jax.Array, context: Context) -> jax.Array:
         """[tokens] to [tokens, hidden]."""
@@ -84,6 +95,8 @@ class Decoder(nnx.Module):
             rows = tokens - shard_start(len(table))
             own = table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
             x = sum_shards(own)
+        if self.config.embedding_scale != 1:
+            x *= self.config.embedding_scale
         if context.images is None:
             return x
         return jnp.where(context.images.is_image[:, None], context.images.rows, x)

@@ -56,6 +56,14 @@ class Linear(nnx.Module):
             layout.fused(biases, outputs, axis, shard_axis, repeats) if bias else None,
         )
 
+    def add_to(
+        self, residual: jax.Array, x: jax.Array, context: Context, result_norm: RMSNorm | None
+    ) -> jax.Array:
+        """`residual + result_norm(self(x))`, with which a block ends."""
+        if result_norm is None:
+            return self(x, context, residual=residual)
+        return residual + result_norm(self(x, context))
+
     def __call__(
         self,
         x: jax.Array,  # [rows, inputs]

@@ -19,6 +19,8 @@ class Attention(nnx.Module):
         group = spec.num_heads // kv_heads
         copies = kv_heads // spec.num_kv_heads
 
+        self.rope = spec.rope
+        self.window = spec.window
         self.heads = (group + 2, head_dim)
         # Each KV head lies beside its own queries, so that a device can take whole heads.
         self.qkv = Linear.fused(
@@ -31,23 +33,29 @@ class Attention(nnx.Module):
             repeats=(1, copies, copies),
         )
         norm = spec.qk_norm
-        self.q_norm = RMSNorm(f"{name}.q_norm", head_dim, norm.eps) if norm else None
-        self.k_norm = RMSNorm(f"{name}.k_norm", head_dim, norm.eps) if norm else None
+        assert norm or spec.query_gain == 1
+        self.q_norm = RMSNorm(f"{name}.q_norm", head_dim, norm, spec.query_gain) if norm else None
+        self.k_norm = RMSNorm(f"{name}.k_norm", head_dim, norm) if norm else None
         self.output = Linear.stored(
             f"{name}.o_proj", q_width, width, spec.output_bias, shard_axis=1
         )
 
     @jax.jit  # Layers of the same structure are traced and lowered once for all.
     def __call__(
-        self, x: jax.Array, norm: RMSNorm, cache: Cache, context: Context
+        self,
+        x: jax.Array,
+        norm: RMSNorm,
+        cache: Cache,
+        context: Context,
+        result_norm: RMSNorm | None,
     ) -> tuple[jax.Array, Cache]:
-        """`x + attention(norm(x))` for x [tokens, hidden], and the new cache."""
-        assert context.rotation is not None and context.attend is not None
+        """`x + result_norm(attention(norm(x)))` for x [tokens, hidden], and the new cache."""
+        assert context.rotations is not None and context.attend is not None
         qkv = QKV(
             self.qkv(x, context, norm=norm).reshape(len(x), -1, *self.heads),
-            context.rotation,
+            context.rotations[self.rope],
             q_norm=None if self.q_norm is None else self.q_norm.operands,
             k_norm=None if self.k_norm is None else self.k_norm.operands,
         )
-        mixed, cache = context.attend(qkv, cache)
-        return self.output(mixed.reshape(len(x), -1), context, residual=x), cache
+        mixed, cache = context.attend(qkv, cache, self.window)
+        return self.output.add_to(x, mixed.reshape(len(x), -1), context, result_norm), cache

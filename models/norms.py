@@ -5,13 +5,15 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxserve.models.layout import stored
+from jaxserve.models.spec import NormSpec
 from jaxserve.ops.norm import Norm, rms_norm
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, name: str, width: int, eps: float) -> None:
+    def __init__(self, name: str, width: int, spec: NormSpec, gain: float = 1) -> None:
         self.scale = stored(f"{name}.weight", (width,))
-        self.eps = eps
+        self.spec = spec
+        self.gain = gain
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return rms_norm(x, self.operands)
@@ -19,7 +21,11 @@ class RMSNorm(nnx.Module):
     @property
     def operands(self) -> Norm:
         """For a kernel that applies the norm itself."""
-        return Norm(self.scale.get_value(), self.eps)
+        scale = self.scale.get_value()
+        if self.spec.offset or self.gain != 1:
+            # In float32: adding one in bfloat16 would round away most of a small weight.
+            scale = (scale.astype(jnp.float32) + self.spec.offset) * self.gain
+        return Norm(scale, self.spec.eps)
 
 
 class LayerNorm(nnx.Module):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)  # ordered, so that it can be a key in a pytree
 class RopeConfig:
     frequencies: tuple[float, ...]  # radians per position, for each pair of a head's features
     sections: tuple[int, ...]  # how many of them follow each position axis

@@ -54,9 +54,10 @@ class CacheSpec:
 
 @dataclass(frozen=True)
 class NormSpec:
-    """An RMS norm."""
+    """An RMS norm, which multiplies by `offset + weight`."""
 
     eps: float
+    offset: float = 0
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,9 @@ class AttentionSpec:
     qkv_bias: bool
     output_bias: bool
     qk_norm: NormSpec | None
+    rope: RopeConfig
+    window: int | None = None  # the tokens that a token sees, itself included; None for all
+    query_gain: float = 1  # multiplies the usual head_dim ** -0.5, by way of the queries' norm
 
     def stored_kv_heads(self, shards: int) -> int:
         """KV heads on all devices together. They are repeated until each device has whole ones."""
@@ -81,10 +85,11 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class MLPSpec:
-    """An MLP gated by SiLU."""
+    """An MLP with a gate."""
 
     intermediate_size: int
     bias: bool
+    activation: str = "silu"  # of the gate
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,9 @@ class LayerSpec:
     mixer: AttentionSpec  # the part that lets a token see the tokens before it
     mlp_norm: NormSpec
     mlp: MLPSpec
+    result_norm: NormSpec | None = (
+        None  # of the mixer's result and the MLP's, before they are added
+    )
 
 
 @dataclass(frozen=True)
@@ -106,9 +114,8 @@ class ModelConfig:
     hidden_size: int
     layers: tuple[LayerSpec, ...]
     final_norm: NormSpec
-    rope: RopeConfig
-    sliding_window: int | None
     tied_embeddings: bool
+    embedding_scale: float = 1
     eos_token_ids: tuple[int, ...] = ()
     vision: VisionConfig | None = None
     decoder_prefix: str = "model"  # of the names of the decoder's tensors
@@ -118,10 +125,31 @@ class ModelConfig:
         ("model.language_model.", "model."),
         ("model.visual.", "visual."),
     )
+    unused_prefixes: tuple[str, ...] = ()  # of tensors that are left out: a tower that we lack
 
     def caches(self, page_size: int, dtype: DTypeLike, shards: int) -> tuple[CacheSpec, ...]:
         """One for each layer."""
         return tuple(layer.mixer.cache(page_size, dtype, shards) for layer in self.layers)
+
+    @property
+    def ropes(self) -> tuple[RopeConfig, ...]:
+        """The distinct ones among the layers."""
+        return tuple(dict.fromkeys(layer.mixer.rope for layer in self.layers))
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """The distinct ones among the layers. None stands for full attention."""
+        return tuple(dict.fromkeys(layer.mixer.window for layer in self.layers))
+
+    @property
+    def sliding_window(self) -> int | None:
+        """The window of the layers that have one."""
+        return next(filter(None, self.windows), None)
+
+    @property
+    def rope(self) -> RopeConfig:
+        """The first layer's."""
+        return self.attention.rope
 
     @property
     def position_axes(self) -> int:
@@ -130,20 +158,14 @@ class ModelConfig:
 
     @property
     def max_positions(self) -> int:
-        return self.rope.max_positions
+        return min(rope.max_positions for rope in self.ropes)
 
     @property
     def max_length(self) -> int:
         """The largest `max_model_len` that `check_length` accepts."""
-        return min(self.max_positions, self.sliding_window or self.max_positions)
+        return self.max_positions
 
     def check_length(self, max_model_len: int) -> None:
-        if self.sliding_window is not None and max_model_len > self.sliding_window:
-            raise ValueError(
-                f"max_model_len={max_model_len} is longer than the model's sliding_window of "
-                f"{self.sliding_window}, and sliding attention is not supported; "
-                f"set max_model_len to {self.max_length} or less"
-            )
         if max_model_len > self.max_positions:
             raise ValueError(
                 f"max_model_len={max_model_len} is more than the model's {self.max_positions} "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
 from dataclasses import dataclass
 
@@ -49,6 +50,9 @@ class Backend:
         dtype: DTypeLike | None = None,  # of the result, if not that of x
     ) -> jax.Array:  # [rows, outputs]
         """`residual + gate(norm(x) @ weight.T + bias)`, without the parts that are not given."""
+        if norm is not None and norm.scale.dtype != x.dtype:  # The kernels read a scale like x.
+            x = rms_norm(x, norm)
+            norm = None
         rows, inputs = x.shape
         outputs = math.prod(weight.shape[1 if gated else 0 : -1])
         can_fuse = self.kernel == "hopper" and dtype is None and inputs % 64 == 0
@@ -133,6 +137,10 @@ def choose_kernel(
     return requested
 
 
+def has_triton() -> bool:
+    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+
+
 def _obstacle(
     kernel: str, device: jax.Device, dtype: DTypeLike, head_dim: int, group: int
 ) -> str | None:
@@ -147,8 +155,11 @@ def _obstacle(
         return f"an NVIDIA GPU of compute capability 8 or more, not {device.device_kind}"
     if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
         return f"dtype bfloat16 or float16, not {jnp.dtype(dtype).name}"
-    if head_dim not in (64, 128):
-        return f"a head size of 64 or 128, not {head_dim}"
-    if group > 64:
-        return f"at most 64 query heads for each KV head, not {group}"
+    if head_dim not in (64, 128, 256):
+        return f"a head size of 64, 128 or 256, not {head_dim}"
+    most = 32 if kernel == "ampere" and head_dim > 128 else 64  # the rows of a tile
+    if group > most:
+        return f"at most {most} query heads for each KV head, not {group}"
+    if kernel == "ampere" and not has_triton():
+        return f"Pallas's Triton backend, which jax 0.11 has and jax {jax.__version__} lacks"
     return None

@@ -48,6 +48,20 @@ _TEXT = dict(
 )
 _FAMILIES = {"llama": {}, "mistral": dict(sliding_window=None), "qwen2": {}}
 _FAMILIES["qwen3"] = dict(head_dim=32)
+_FAMILIES["gemma3_text"] = dict(
+    num_hidden_layers=3,
+    head_dim=16,
+    query_pre_attn_scalar=24,
+    sliding_window=40,
+    layer_types=["sliding_attention", "full_attention", "sliding_attention"],
+    rope_parameters=dict(
+        sliding_attention=dict(rope_type="default", rope_theta=50.0),
+        full_attention=dict(rope_type="linear", rope_theta=1000.0, factor=8.0),
+    ),
+)
+_SIGLIP = dict(
+    hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=32
+)
 _TOWERS = {
     "qwen2_vl": dict(embed_dim=32, mlp_ratio=2),
     "qwen2_5_vl": dict(
@@ -75,6 +89,12 @@ def make_checkpoint(folder, family="llama", seed=0, **config_overrides) -> Path:
     if family in _TOWERS:
         config = _vision_config(family, config_overrides)
         model = transformers.AutoModelForImageTextToText.from_config(config)
+    elif family == "gemma3":
+        text = _TEXT | _FAMILIES["gemma3_text"] | config_overrides
+        config = transformers.AutoConfig.for_model(
+            family, text_config=text, vision_config=_SIGLIP, mm_tokens_per_image=4
+        )
+        model = transformers.AutoModelForImageTextToText.from_config(config)
     else:
         settings = _TEXT | _FAMILIES[family] | config_overrides
         config = transformers.AutoConfig.for_model(family, **settings)
@@ -86,7 +106,7 @@ def make_checkpoint(folder, family="llama", seed=0, **config_overrides) -> Path:
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
         if weight.ndim == 1:
-            weight.data = 0.2 * noise + name.endswith("weight")
+            weight.data = 0.2 * noise + (name.endswith("weight") and "gemma" not in family)
         else:
             gain = 3.0 if "lm_head" in name or "embed_tokens" in name else 1.3
             weight.data = noise * gain / weight[0].numel() ** 0.5

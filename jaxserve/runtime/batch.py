@@ -9,8 +9,9 @@ import numpy as np
 
 from jaxserve.core.plan import Plan
 from jaxserve.ops.attention.sharing import order_rows
+from jaxserve.ops.attention.tiles import Tiling
 from jaxserve.runtime.geometry import Geometry, bucket
-from jaxserve.runtime.programs.inputs import forward_packing
+from jaxserve.runtime.programs.inputs import forward_packing, work_spans
 
 # Decoding steps for which attention's tiles are lengthened, before they are cut and balanced anew.
 REPLAN_EVERY = 32
@@ -30,6 +31,7 @@ class _Arrangement:
     chunk_of: np.ndarray  # [tokens]
     place_in_chunk: np.ndarray  # [tokens]
     place_in_plan: np.ndarray  # [tokens]
+    works: list[tuple[Tiling, np.ndarray]]  # for each window, with a view of its part of `batch`
     age: int = 0
 
 
@@ -40,7 +42,7 @@ class BatchPacker:
         self._geometry = geometry
         self._share_prefixes = share_prefixes
         self._packings = {size: forward_packing(geometry, size) for size in geometry.token_buckets}
-        self._tilings = {size: geometry.attention(size).tiling for size in geometry.token_buckets}
+        self._tilings = {size: _tilings(geometry, size) for size in geometry.token_buckets}
         # Not -1, which would wrap round to the last page even in "drop" mode.
         self._nowhere = geometry.pages * geometry.page_size
         self._previous: tuple[Plan, _Arrangement] | None = None
@@ -85,8 +87,8 @@ class BatchPacker:
             return None
         if before.chunks.slots.tobytes() != plan.chunks.slots.tobytes():
             return None
-        size, template, _ = arrangement.batch
-        self._tilings[size].advance(self._packings[size].unpack(template).work)
+        for tiling, work in arrangement.works:
+            tiling.advance(work)
         arrangement.age += 1
         return arrangement
 
@@ -112,18 +114,21 @@ class BatchPacker:
         inputs = self._packings[size].unpack(template)
         inputs.slots[: len(chunk_of)] = chunks.slots[chunk_of]
         inputs.cache_indices[:] = self._nowhere
-        inputs.work[:] = self._tilings[size].plan(
-            chunks.starts[order],
-            chunks.stops[order],
-            pages[order],
-            self._share_prefixes,
-            chunks.slots[order],
-        )
+        rows = chunks.starts[order], chunks.stops[order], pages[order]
+        works = [(tiling, inputs.work[span]) for tiling, span in self._tilings[size]]
+        for tiling, work in works:
+            work[:] = tiling.plan(*rows, self._share_prefixes, chunks.slots[order])
         hidden_rows, slots, _ = inputs.draws
         hidden_rows[: len(plan.draws)] = (offsets + counts - 1)[plan.draws]
         slots[:] = self._geometry.max_sequences  # past the end
         slots[: len(plan.draws)] = chunks.slots[plan.draws]
-        return _Arrangement(Batch(size, template, offsets), chunk_of, place_in_chunk, place_in_plan)
+        batch = Batch(size, template, offsets)
+        return _Arrangement(batch, chunk_of, place_in_chunk, place_in_plan, works)
+
+
+def _tilings(geometry: Geometry, size: int) -> list[tuple[Tiling, slice]]:
+    tilings = [attention.tiling for attention in geometry.attentions(size)]
+    return list(zip(tilings, work_spans(geometry, size), strict=True))
 
 
 def _by_chunk(plan: Plan, exceptions: dict[int, int], usual: int) -> np.ndarray:

@@ -180,16 +180,13 @@ class Geometry:
         """The first layers, after each of which more of an image's features are added."""
         return len(self.images.tower.deepstack_layers) if self.images and self.image_buckets else 0
 
-    def attention(self, tokens: int) -> Attention:
-        model, rows = self.model, min(tokens, self.max_sequences)
-        return Attention(
-            self.kernel,
-            self.kv_heads,
-            self.group_size,
-            model.head_dim,
-            self.page_size,
-            tokens,
-            rows,
+    def attentions(self, tokens: int) -> tuple[Attention, ...]:
+        """Those of one forward program: one for each window that the layers have."""
+        heads = self.kv_heads, self.group_size, self.model.head_dim
+        rows = min(tokens, self.max_sequences)
+        return tuple(
+            Attention(self.kernel, *heads, self.page_size, tokens, rows, window)
+            for window in self.model.windows
         )
 
 

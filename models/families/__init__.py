@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxserve.models.families import llama, mistral, qwen, qwen3_vl, qwen_vl, smolvlm
+from jaxserve.models.families import gemma, llama, mistral, qwen, qwen3_vl, qwen_vl, smolvlm
 from jaxserve.models.families.common import Json
 from jaxserve.models.families.fields import CONFIG
 from jaxserve.models.spec import ModelConfig
@@ -25,6 +25,8 @@ FAMILIES = {
     "MistralForCausalLM": Family("mistral", mistral.read),
     "Qwen2ForCausalLM": Family("qwen2", qwen.read_qwen2),
     "Qwen3ForCausalLM": Family("qwen3", qwen.read_qwen3),
+    "Gemma3ForCausalLM": Family("gemma3_text", gemma.read),
+    "Gemma3ForConditionalGeneration": Family("gemma3", gemma.read_without_tower),
     "Qwen2VLForConditionalGeneration": Family("qwen2_vl", qwen_vl.read_qwen2_vl),
     "Qwen2_5_VLForConditionalGeneration": Family("qwen2_5_vl", qwen_vl.read_qwen2_5_vl),
     "Qwen3VLForConditionalGeneration": Family("qwen3_vl", qwen3_vl.read),

@@ -1,15 +1,22 @@
 """The parts of config.json that the families read alike."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxserve.models.rope import RopeConfig
 from jaxserve.models.spec import AttentionSpec, LayerSpec, MLPSpec, ModelConfig, NormSpec
 
 Json = Mapping[str, Any]
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
 
-def text_settings(config: Json, defaults: Json) -> Json:
+def text_settings(
+    config: Json,
+    defaults: Json,
+    activation: tuple[str, str] = ("hidden_act", "silu"),  # the field, and the family's value
+) -> Json:
     """The decoder's settings. `defaults` has what transformers assumes for those left out."""
     text = {**defaults, **(config.get("text_config") or config)}
     for field in ("quantization_config", "quantization", "compression_config"):
@@ -18,11 +25,12 @@ def text_settings(config: Json, defaults: Json) -> Json:
                 f"the checkpoint has a {field}, and quantized weights are not supported; "
                 "use its bfloat16 or float16 original"
             )
-    if text["hidden_act"] not in ("silu", "swish"):
-        raise ValueError(f"hidden_act={text['hidden_act']!r} is not supported, only 'silu'")
+    field, supported = activation
+    if text[field].replace("swish", "silu") != supported:
+        raise ValueError(f"{field}={text[field]!r} is not supported, only {supported!r}")
     if text.get("is_causal") is False:
         raise ValueError("is_causal=False is not supported: this is not a generating model")
-    unknown = set(text.get("layer_types") or ()) - {"full_attention", "sliding_attention"}
+    unknown = set(text.get("layer_types") or ()) - {FULL, SLIDING}
     if unknown:
         raise ValueError(f"layer_types {sorted(unknown)} are not supported")
     return text
@@ -36,6 +44,18 @@ def vision_settings(config: Json) -> Json:
     return tower
 
 
+def layer_windows(text: Json, sliding: Sequence[bool]) -> list[int | None]:
+    """Each layer's window. `sliding` says which layers have one, if `layer_types` does not."""
+    types = text.get("layer_types")
+    if types:
+        if len(types) != len(sliding):
+            raise ValueError(f"layer_types has {len(types)} entries for {len(sliding)} layers")
+        sliding = [kind == SLIDING for kind in types]
+    if text["sliding_window"] == 0 and any(sliding):
+        raise ValueError("sliding_window must be at least 1, or null; got 0")
+    return [text["sliding_window"] if slides else None for slides in sliding]
+
+
 def dense_model(
     config: Json,
     text: Json,  # from `text_settings`
@@ -45,9 +65,9 @@ def dense_model(
     mlp_bias: bool = False,
     qk_norm: bool = False,
     interleaved_rope: bool = False,
-    sliding_window: int | None = None,
+    windows: Sequence[int | None] | None = None,  # from `layer_windows`
 ) -> ModelConfig:
-    """A decoder whose layers are all alike: attention, and a gated MLP."""
+    """A decoder whose layers are alike but for their windows: attention, and a gated MLP."""
     heads = text["num_attention_heads"]
     kv_heads = text.get("num_key_value_heads") or heads
     if heads % kv_heads:
@@ -65,16 +85,18 @@ def dense_model(
         qkv_bias=qkv_bias,
         output_bias=output_bias,
         qk_norm=norm if qk_norm else None,
+        rope=RopeConfig.from_dict(text, head_dim, interleaved_rope),
     )
     mlp = MLPSpec(text["intermediate_size"], mlp_bias)
-    layer = LayerSpec(mixer_norm=norm, mixer=attention, mlp_norm=norm, mlp=mlp)
+    layers = [
+        LayerSpec(norm, dataclasses.replace(attention, window=window), norm, mlp)
+        for window in windows or [None] * text["num_hidden_layers"]
+    ]
     return ModelConfig(
         architecture=config["architectures"][0],
         vocab_size=text["vocab_size"],
         hidden_size=text["hidden_size"],
-        layers=(layer,) * text["num_hidden_layers"],
+        layers=tuple(layers),
         final_norm=norm,
-        rope=RopeConfig.from_dict(text, head_dim, interleaved_rope),
-        sliding_window=sliding_window,
         tied_embeddings=bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings")),
     )

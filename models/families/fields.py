@@ -36,6 +36,10 @@ _ROPE: Fields = {
     "mrope_section": optional(list_of(_INDEX)),
     "mrope_interleaved": optional(flag),
 }
+_ROPE_BY_LAYER: Fields = {
+    "full_attention": optional(section(_ROPE)),
+    "sliding_attention": optional(section(_ROPE)),
+}
 _DECODER: Fields = {
     "model_type": optional(string),
     "vocab_size": _SIZE,
@@ -47,6 +51,11 @@ _DECODER: Fields = {
     "head_dim": optional(_SIZE),
     "max_position_embeddings": _SIZE,
     "hidden_act": string,
+    "hidden_activation": string,
+    "query_pre_attn_scalar": positive(),
+    "attn_logit_softcapping": optional(number()),
+    "final_logit_softcapping": optional(number()),
+    "use_bidirectional_attention": optional(flag),
     "rms_norm_eps": number(0),
     "attention_bias": optional(flag),
     "mlp_bias": optional(flag),
@@ -54,11 +63,13 @@ _DECODER: Fields = {
     "is_causal": optional(flag),
     "layer_types": optional(list_of(string)),
     "sliding_window": optional(_INDEX),
+    "sliding_window_pattern": _LAYERS,
     "use_sliding_window": optional(flag),
     "max_window_layers": optional(integer()),
     "rope_theta": optional(positive()),
     "rope_scaling": optional(section(_ROPE)),
-    "rope_parameters": optional(section(_ROPE)),
+    "rope_parameters": optional(section({**_ROPE, **_ROPE_BY_LAYER})),
+    "rope_local_base_freq": positive(),
     "partial_rotary_factor": optional(number()),
     "mrope_section": list_of(_INDEX),
     "eos_token_id": END_TOKENS,

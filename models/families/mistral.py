@@ -1,7 +1,7 @@
 """Mistral: Llama with no biases, and a sliding window."""
 
 from jaxserve.models.families import llama
-from jaxserve.models.families.common import Json, dense_model, text_settings
+from jaxserve.models.families.common import Json, dense_model, layer_windows, text_settings
 from jaxserve.models.spec import ModelConfig
 
 DEFAULTS = llama.DEFAULTS | dict(
@@ -14,4 +14,5 @@ DEFAULTS = llama.DEFAULTS | dict(
 
 def read(config: Json) -> ModelConfig:
     text = text_settings(config, DEFAULTS)
-    return dense_model(config, text, sliding_window=text["sliding_window"])
+    windows = layer_windows(text, [True] * text["num_hidden_layers"])
+    return dense_model(config, text, windows=windows)

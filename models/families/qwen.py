@@ -1,7 +1,7 @@
 """Qwen2 and Qwen2.5, which add a bias to q, k and v; and Qwen3, which normalizes q and k."""
 
 from jaxserve.models.families import llama
-from jaxserve.models.families.common import Json, dense_model, text_settings
+from jaxserve.models.families.common import Json, dense_model, layer_windows, text_settings
 from jaxserve.models.spec import ModelConfig
 
 DEFAULTS = llama.DEFAULTS | dict(
@@ -16,7 +16,7 @@ DEFAULTS = llama.DEFAULTS | dict(
 
 def read_qwen2(config: Json, defaults: Json = DEFAULTS) -> ModelConfig:
     text = text_settings(config, defaults)
-    return dense_model(config, text, qkv_bias=True, sliding_window=_sliding_window(text))
+    return dense_model(config, text, qkv_bias=True, windows=_windows(text))
 
 
 def read_qwen3(config: Json) -> ModelConfig:
@@ -28,16 +28,12 @@ def read_qwen3(config: Json) -> ModelConfig:
         qkv_bias=attention_bias,
         output_bias=attention_bias,
         qk_norm=True,
-        sliding_window=_sliding_window(text),
+        windows=_windows(text),
     )
 
 
-def _sliding_window(text: Json) -> int | None:
-    """The window, if any layer uses it: Qwen's configs name one even when it is switched off."""
-    if not text.get("use_sliding_window"):
+def _windows(text: Json) -> list[int | None] | None:
+    if not text.get("use_sliding_window"):  # Qwen's configs name a window even when it is off.
         return None
-    if text.get("layer_types"):
-        in_use = "sliding_attention" in text["layer_types"]
-    else:
-        in_use = (text["max_window_layers"] or 0) < text["num_hidden_layers"]
-    return text["sliding_window"] if in_use else None
+    first = text["max_window_layers"] or 0
+    return layer_windows(text, [index >= first for index in range(text["num_hidden_layers"])])

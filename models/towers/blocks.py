@@ -4,9 +4,8 @@ A tower is a transformer over patches, after which each small square of patches 
 token. Every device has the whole of it.
 """
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,18 +15,11 @@ from flax import nnx
 from jaxserve.models.context import Context
 from jaxserve.models.layout import Shape, fused, stored
 from jaxserve.models.linear import Linear
-from jaxserve.models.mlp import GatedMLP
+from jaxserve.models.mlp import ACTIVATIONS, GatedMLP
 from jaxserve.models.norms import LayerNorm, RMSNorm
 from jaxserve.models.vision_spec import VisionConfig
 from jaxserve.ops.attention.vision import full_attention, window_attention
 from jaxserve.ops.rope import Rotation, rotate
-
-_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
-    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
-    "silu": jax.nn.silu,
-}
 
 
 class PatchEmbedding(nnx.Module):
@@ -102,7 +94,7 @@ class MLP(nnx.Module):
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         inner = self.up(x, context).astype(jnp.float32)
-        inner = _ACTIVATIONS[self.activation](inner)
+        inner = ACTIVATIONS[self.activation](inner)
         return self.down(inner.astype(x.dtype), context)
 
 

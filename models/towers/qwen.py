@@ -12,7 +12,7 @@ from jaxserve.models.linear import Linear
 from jaxserve.models.mlp import GatedMLP
 from jaxserve.models.norms import LayerNorm, RMSNorm
 from jaxserve.models.rope import plain_frequencies
-from jaxserve.models.spec import MLPSpec
+from jaxserve.models.spec import MLPSpec, NormSpec
 from jaxserve.models.towers.blocks import MLP, Block, PatchAttention, PatchEmbedding
 from jaxserve.models.towers.patches import Patches
 from jaxserve.models.vision_spec import VisionConfig
@@ -68,5 +68,6 @@ def _block(index: int, config: VisionConfig) -> Block:
 
 
 def _norm(name: str, config: VisionConfig) -> RMSNorm | LayerNorm:
-    kind = RMSNorm if config.family == "qwen2_5_vl" else LayerNorm
-    return kind(name, config.hidden_size, config.norm_eps)
+    if config.family == "qwen2_5_vl":
+        return RMSNorm(name, config.hidden_size, NormSpec(config.norm_eps))
+    return LayerNorm(name, config.hidden_size, config.norm_eps)

@@ -75,9 +75,10 @@ class Blueprint:
         return self.config.tied_embeddings and self.published_name(name) in ends
 
     def ignores(self, name: str) -> bool:
-        """Whether a tensor is a buffer that we compute, or a value head: neither affects logits."""
+        """Whether a tensor cannot affect the logits: a buffer, a value head, an unused tower."""
         name = self.published_name(name)
-        return name.endswith("rotary_emb.inv_freq") or name.startswith(_VALUE_HEADS)
+        unused = _VALUE_HEADS + self.config.unused_prefixes
+        return name.endswith("rotary_emb.inv_freq") or name.startswith(unused)
 
     def place(self, name: str, shape: Sequence[int]) -> tuple[int, Part]:
         """The leaf and the part that a tensor fills."""

@@ -12,6 +12,7 @@ from jaxserve.ops.attention import kv
 from jaxserve.ops.attention.qkv import QKV
 from jaxserve.ops.attention.sharing import order_rows
 from jaxserve.ops.attention.tiles import BLOCK, Tiling
+from jaxserve.ops.attention.window import WindowTiling
 
 __all__ = ["Attention", "order_rows"]
 
@@ -27,6 +28,7 @@ class Attention:
     page_size: int
     tokens: int
     rows: int
+    window: int | None = None  # the keys that a query sees, its own included; None for all
 
     def __post_init__(self) -> None:
         if self.page_size not in (16, 32, BLOCK):
@@ -39,9 +41,10 @@ class Attention:
 
     @cached_property
     def tiling(self) -> Tiling:
-        return self._module.tiling(
-            self.tokens, self.rows, self.page_size, self.kv_heads, self.group
+        tiling = self._module.tiling(
+            self.tokens, self.rows, self.page_size, self.kv_heads, self.group, self.head_dim
         )
+        return tiling if self.window is None else WindowTiling.of(tiling, self.window)
 
     @property
     def work_size(self) -> int:
@@ -50,7 +53,7 @@ class Attention:
     def plan(
         self, starts: np.ndarray, stops: np.ndarray, table: np.ndarray, share: bool
     ) -> np.ndarray:
-        """Plan a step on the host, for all its layers; returns int32 [work_size].
+        """Plan a step on the host, for all layers of this window; returns int32 [work_size].
 
         Row i brings the queries of positions starts[i] to stops[i] - 1 and holds the pages
         table[i]. Rows are in the order that `order_rows` gives, and their queries are packed one

@@ -15,15 +15,20 @@ from jax.experimental.pallas import triton as pltriton
 
 from jaxserve.ops.attention.merge import MASKED, merge, overlay
 from jaxserve.ops.attention.tiles import BLOCK, Tile, Tiling
+from jaxserve.ops.attention.window import WindowTiling
 
 RESIDENT = 216  # Thread blocks that an A100 runs at once.
 STAGES = 5  # Triton shares these between the load of a page's number and that of its keys.
 
 
-def tiling(tokens: int, rows: int, page_size: int, kv_heads: int, group: int) -> Tiling:
+def tiling(
+    tokens: int, rows: int, page_size: int, kv_heads: int, group: int, head_dim: int
+) -> Tiling:
     height = min(64, max(16, pl.next_power_of_2(tokens * group)))
     if tokens >= 1024 and tokens > rows:
         height = 128
+    if head_dim > 128:
+        height = min(height, 32)  # More would not fit shared memory: see `_softmax`.
     parts = 32 if rows <= 4 else 16 if rows <= 16 else 8
     return Tiling(tokens, rows, page_size, group, height, parts, pl.cdiv(RESIDENT, kv_heads))
 
@@ -65,7 +70,10 @@ def attend(
                 return keys, pltriton.load(_rows(pages, row + size), mask=present[:, None], other=0)
 
             last_seen = jnp.minimum(tile.position + place, tile.stop - 1)
-            output, log_weight = _softmax(queries, load_block, tile, last_seen)
+            first_seen = None
+            if isinstance(tiling, WindowTiling):
+                first_seen = work[pl.ds(tiling.first_seen_offset + tile.token * group, height)]
+            output, log_weight = _softmax(queries, load_block, tile, first_seen, last_seen)
             log_weights[head, pl.ds(index * height, height)] = log_weight
             merged = token < tiling.rows
             target = rows_of(partial, tile.part * tiling.rows + token)
@@ -92,24 +100,28 @@ def attend(
 
 
 def _softmax(
-    q: jax.Array, load_block: Any, tile: Tile, last_seen: jax.Array
+    q: jax.Array, load_block: Any, tile: Tile, first_seen: jax.Array | None, last_seen: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Attend q [height, head_dim] to a tile's keys; also the log2 of each softmax's sum."""
     height, head_dim = q.shape
     scale = math.log2(math.e) / math.sqrt(head_dim)
+    # Most cards have 99 KiB of shared memory, in which large heads leave room for fewer keys.
+    block = BLOCK if head_dim <= 128 else BLOCK // 2
 
     def add_block(step: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         output, peak, total = carry
-        key = tile.start + step * BLOCK + jnp.arange(BLOCK)
+        key = tile.start + step * block + jnp.arange(block)
         keys, values = load_block(key)
         scores = _product(q, keys.T)
         scores = jnp.where(key <= last_seen[:, None], scores * scale, -jnp.inf)
+        if first_seen is not None:
+            scores = jnp.where(key >= first_seen[:, None], scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(axis=1))
         weights, decay = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
         output = output * decay[:, None] + _product(weights.astype(q.dtype), values)
         return output, new_peak, total * decay + weights.sum(axis=1)
 
-    steps = lax.div(tile.stop - tile.start + (BLOCK - 1), BLOCK)
+    steps = lax.div(tile.stop - tile.start + (block - 1), block)
     zero = jnp.zeros(height, jnp.float32)
     empty = jnp.zeros(q.shape, jnp.float32), zero + MASKED, zero
     output, peak, total = lax.fori_loop(0, steps, add_block, empty)

@@ -18,21 +18,30 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxserve.ops.attention import hopper_merge
 from jaxserve.ops.attention.merge import MASKED, overlay
 from jaxserve.ops.attention.tiles import BLOCK, Tile, Tiling
-from jaxserve.ops.mosaic import WARPS, spread
+from jaxserve.ops.attention.window import WindowTiling
+from jaxserve.ops.mosaic import WARPS, load, spread
 
 RESIDENT = 264  # Thread blocks that an H100 runs at once.
 STAGES = 2  # Blocks of keys, and of values, in shared memory.
 WAVES = 4  # The grid fills the card this often. Any more tiles are second turns for its blocks.
+PANEL = 128  # Columns of a staging buffer. Wider rows would meet in the same memory banks.
 KEYS, VALUES = 0, 1
 MATRIX = plgpu.Layout.WGMMA
 COLUMN = plgpu.Layout.WGMMA.reduce(1)
 
 
-def tiling(tokens: int, rows: int, page_size: int, kv_heads: int, group: int) -> Tiling:
+def tiling(
+    tokens: int, rows: int, page_size: int, kv_heads: int, group: int, head_dim: int
+) -> Tiling:
     # Tall tiles halve the keys that prefill fetches. Decode has no use for them.
     height = 128 if tokens >= 1024 and tokens > rows else 64
+    resident = RESIDENT
+    if head_dim > 128:
+        # The sums of 64 rows take half of the registers, and the stages most of the shared memory.
+        height = 64
+        resident //= 2
     parts = 32 if rows <= 16 else 16 if rows <= 64 else 8
-    return Tiling(tokens, rows, page_size, group, height, parts, pl.cdiv(RESIDENT, kv_heads))
+    return Tiling(tokens, rows, page_size, group, height, parts, pl.cdiv(resident, kv_heads))
 
 
 class _Refs(NamedTuple):
@@ -77,15 +86,16 @@ def attend(
     ]
     if tokens > tiling.rows:
         outputs.append(jax.ShapeDtypeStruct((tokens * kv_heads * group, head_dim), q.dtype))
+    staging = [shared((height, min(head_dim, PANEL)), 1) for _ in _panels(head_dim)]
     by_head = q.swapaxes(0, 1).reshape(kv_heads, tokens * group, head_dim)
     partial, log_weights, *direct = plgpu.kernel(
         paged_attention,
         out_type=outputs,
         scratch_types={
             # The tensor cores want rows in eights, but a tile starts and ends at any row.
-            "queries": plgpu.RefUnion(shared((height, head_dim), 1), shared((height, head_dim), 8)),
+            "queries": plgpu.RefUnion(staging, shared((height, head_dim), 8)),
             "blocks": shared((2 * STAGES, BLOCK, head_dim), 8),
-            "queries_ready": plgpu.Barrier(),
+            "queries_ready": plgpu.Barrier(num_arrivals=len(staging)),
             "block_ready": plgpu.Barrier(
                 num_arrivals=BLOCK // tiling.page_size, num_barriers=2 * STAGES
             ),
@@ -116,11 +126,16 @@ def _run_tile(
 ) -> None:
     staging, q = queries
     kv_heads, _, head_dim = refs.q.shape
+    panels = list(zip(staging, _panels(head_dim), strict=True))
     group = tiling.group
     height = tiling.height
     page_size = tiling.page_size
     scale = math.log2(math.e) / math.sqrt(head_dim)
     steps = lax.div(tile.stop - tile.start + (BLOCK - 1), BLOCK)
+    first_seen = None
+    if isinstance(tiling, WindowTiling):
+        own_rows = pl.ds(tiling.first_seen_offset + tile.token * group, height)
+        first_seen = load(refs.work.at[own_rows], COLUMN)
 
     def find_pages(step: jax.Array) -> list[jax.Array]:
         # Past the end, the last page is fetched again: it costs no memory traffic, and is masked.
@@ -161,6 +176,9 @@ def _run_tile(
         pl.when(ahead < steps)(lambda: fetch(ahead, KEYS, upcoming))
         seen_by_all = lax.min(tile.position + 1, tile.stop)
         scores = lax.cond(first_key + BLOCK > seen_by_all, hide_later_keys, lambda s: s, scores)
+        if first_seen is not None:
+            key = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=MATRIX)
+            scores = jnp.where(key >= _across(first_seen - first_key, scores), scores, -jnp.inf)
 
         new_peak = jnp.maximum(peak, scores.max(axis=1) * scale)
         decay = jnp.exp2(peak - new_peak)
@@ -178,8 +196,9 @@ def _run_tile(
         pl.when(ahead < steps)(lambda: fetch(ahead, VALUES, upcoming))
         return output, new_peak, total
 
-    own_queries = refs.q.at[head, pl.ds(tile.token * group, height)]
-    plgpu.copy_gmem_to_smem(own_queries, staging, queries_ready)
+    for panel, columns in panels:
+        own_queries = refs.q.at[head, pl.ds(tile.token * group, height), columns]
+        plgpu.copy_gmem_to_smem(own_queries, panel, queries_ready)
 
     @pl.loop(0, 2 * lax.min(steps, STAGES))
     def _fill_pipeline(buffer: jax.Array) -> None:
@@ -187,7 +206,10 @@ def _run_tile(
         fetch(step, kind, find_pages(step))
 
     plgpu.barrier_wait(queries_ready)
-    q[...] = staging[...]
+    staged = [panel[...] for panel in staging]  # All are read first, since q takes their place.
+    for part, columns in zip(staged, _panels(head_dim), strict=True):
+        target = q if head_dim <= PANEL else q.at[:, columns]
+        target[...] = part
     plgpu.commit_smem()
 
     empty = (
@@ -197,9 +219,11 @@ def _run_tile(
     )
     output, peak, total = lax.fori_loop(0, steps, add_block, empty)
     total = jnp.maximum(total, 1e-9)  # It is zero for a query that saw none of these keys.
-    staging[...] = (output * _across(1 / total, output)).astype(q.dtype)
+    output = (output * _across(1 / total, output)).astype(q.dtype)
+    for panel, columns in panels:
+        panel[...] = output[:, columns]
     plgpu.commit_smem()
-    pl.loop(0, tile.tokens)(functools.partial(_store_token, tiling, refs, tile, head, staging))
+    pl.loop(0, tile.tokens)(functools.partial(_store_token, tiling, refs, tile, head, panels))
     log_weight = peak + jnp.log(total) * math.log2(math.e)
     refs.log_weights[head, pl.ds(index * height, height)] = log_weight
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -210,7 +234,7 @@ def _store_token(
     refs: _Refs,
     tile: Tile,
     head: jax.Array,
-    staging: Any,
+    panels: list[tuple[Any, slice]],
     offset: jax.Array,
 ) -> None:
     token = tile.token + offset
@@ -219,11 +243,18 @@ def _store_token(
 
     def store(target: Any, entry: jax.Array) -> None:
         rows = pl.ds((entry * kv_heads + head) * group, group)
-        plgpu.copy_smem_to_gmem(staging.at[pl.ds(offset * group, group)], target.at[rows])
+        for panel, columns in panels:
+            plgpu.copy_smem_to_gmem(
+                panel.at[pl.ds(offset * group, group)], target.at[rows, columns]
+            )
 
     pl.when(token < tiling.rows)(lambda: store(refs.partial, tile.part * tiling.rows + token))
     if refs.direct is not None:
         pl.when(token >= tiling.rows)(lambda: store(refs.direct, token))
+
+
+def _panels(head_dim: int) -> list[slice]:
+    return [slice(start, min(start + PANEL, head_dim)) for start in range(0, head_dim, PANEL)]
 
 
 def _clear_tail(values: Any, keep: jax.Array) -> None:

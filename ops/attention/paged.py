@@ -13,14 +13,17 @@ from jaxserve.ops.attention.qkv import QKV
 class PagedAttention:
     """One step's inputs to attention, which all layers share."""
 
-    kernel: Attention = field(metadata=dict(static=True))
+    kernels: tuple[Attention, ...] = field(metadata=dict(static=True))  # one for each window
     cache_indices: jax.Array  # [tokens]: where each token's key and value go
     table: jax.Array  # [rows, max_pages]
-    work: jax.Array  # [kernel.work_size], from `kernel.plan`
+    works: list[jax.Array]  # from each kernel's `plan`
 
     def __call__(
-        self, qkv: QKV, cache: tuple[jax.Array, ...]
+        self, qkv: QKV, cache: tuple[jax.Array, ...], window: int | None
     ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        index = [kernel.window for kernel in self.kernels].index(window)
+        kernel = self.kernels[index]
+        work = self.works[index]
         (pages,) = cache
-        q, pages = self.kernel.write(qkv, pages, self.cache_indices, self.work)
-        return self.kernel(q, pages, self.table, self.work), (pages,)
+        q, pages = kernel.write(qkv, pages, self.cache_indices, work)
+        return kernel(q, pages, self.table, work), (pages,)

@@ -83,7 +83,9 @@ class Tiling:
 
     def unpack(self, work: Any) -> Work:
         """Views of work [work_size]."""
-        tiles, sources = work[: self.sources_offset], work[self.sources_offset : -1]
+        offset = self.sources_offset
+        tiles = work[:offset]
+        sources = work[offset : offset + self.parts * self.rows]
         return Work(tiles.reshape(-1, FIELDS), sources.reshape(self.parts, self.rows), work[-1:])
 
     def plan(
@@ -107,14 +109,16 @@ class Tiling:
         if slots is not None:
             rows = Tile(*spans).row
             rows[:] = slots[rows]
-        tiles = self._split_keys(self._split_queries(spans))
+        tiles = self._cut(spans, starts, stops, work)
         # Longest first, so that the short tiles fill the gaps at the end.
         tile = Tile(*tiles)
         tiles = tiles.take((tile.start - tile.stop).argsort(kind="stable"), axis=1)
         listed[: tiles.shape[1]] = tiles.T
 
         tile = Tile(*tiles)
-        index, place = _enumerate(np.minimum(tile.tokens, np.maximum(self.rows - tile.token, 0)))
+        index, place = enumerate_ranges(
+            np.minimum(tile.tokens, np.maximum(self.rows - tile.token, 0))
+        )
         first_row = index * self.height + place * self.group
         sources[tile.part[index], tile.token[index] + place] = first_row
         parts_used[:] = tile.part.max() + 1
@@ -131,7 +135,7 @@ class Tiling:
     def _spans(
         self, starts: np.ndarray, stops: np.ndarray, table: np.ndarray, share: bool
     ) -> np.ndarray:
-        """Tiles [FIELDS, spans] of unlimited size: one for each row and each shared prefix."""
+        """Tiles [FIELDS, spans] of unlimited size: one for each shared prefix and each row."""
         counts = stops - starts
         spans = np.zeros((FIELDS, len(counts)), np.int32)
         own = Tile(*spans)
@@ -141,7 +145,7 @@ class Tiling:
         decoding = np.count_nonzero(counts == 1)
         if not share or decoding < 2:
             return spans
-        common = common_keys(starts[:decoding], table[:decoding], self.page_size)
+        common = self._common_keys(starts[:decoding], table[:decoding])
         prefixes = shared_prefixes(common, self.tile_tokens, self.rows)
         if not prefixes:
             return spans
@@ -154,11 +158,20 @@ class Tiling:
         own.start[:], own.level[:] = covered, levels
         return np.concatenate([np.array(shared, np.int32).reshape(-1, FIELDS).T, spans], axis=1)
 
+    def _common_keys(self, positions: np.ndarray, table: np.ndarray) -> np.ndarray:
+        return common_keys(positions, table, self.page_size)
+
+    def _cut(
+        self, spans: np.ndarray, starts: np.ndarray, stops: np.ndarray, work: np.ndarray
+    ) -> np.ndarray:
+        """The tiles of `spans`. The other arguments are for a `WindowTiling`."""
+        return self._split_keys(self._split_queries(spans))
+
     def _split_queries(self, spans: np.ndarray) -> np.ndarray:
         counts = Tile(*spans).tokens
         if counts.max() <= self.tile_tokens:
             return spans
-        index, place = _enumerate(-(-counts // self.tile_tokens))
+        index, place = enumerate_ranges(-(-counts // self.tile_tokens))
         tiles = spans.take(index, axis=1)
         tile, skipped = Tile(*tiles), place * self.tile_tokens
         tile.token[:] += skipped
@@ -181,7 +194,7 @@ class Tiling:
         pieces = np.where(mergeable, (blocks + (limit - 1)) // limit, 1)
         if pieces.max() == 1:
             return whole
-        index, place = _enumerate(pieces)
+        index, place = enumerate_ranges(pieces)
         tiles, blocks, pieces = whole.take(index, axis=1), blocks[index], pieces[index]
         tile = Tile(*tiles)
         tile.stop[:] = np.minimum(tile.stop, tile.start + blocks * (place + 1) // pieces * BLOCK)
@@ -190,7 +203,7 @@ class Tiling:
         return tiles
 
 
-def _enumerate(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def enumerate_ranges(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Every (i, j) with j < counts[i], as two arrays."""
     index = np.arange(len(counts)).repeat(counts)
     return index, np.arange(len(index)) - (counts.cumsum() - counts)[index]

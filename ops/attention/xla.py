@@ -8,11 +8,14 @@ from jax import lax
 
 from jaxserve.ops.attention.merge import MASKED, merge
 from jaxserve.ops.attention.tiles import BLOCK, Tile, Tiling
+from jaxserve.ops.attention.window import WindowTiling
 
 BATCH = 4  # Tiles computed together. They are sorted by length, so a batch wastes little.
 
 
-def tiling(tokens: int, rows: int, page_size: int, kv_heads: int, group: int) -> Tiling:
+def tiling(
+    tokens: int, rows: int, page_size: int, kv_heads: int, group: int, head_dim: int
+) -> Tiling:
     # A decoding row pays for a whole tile, so only programs large enough for prefill get big ones.
     tile_tokens = min(tokens, max(4, min(tokens // 8, 64)))
     return Tiling(tokens, rows, page_size, group, tile_tokens * group, parts=4, spread=1)
@@ -34,7 +37,13 @@ def attend(
         outputs, log_weights = carry
         tile = Tile(*lax.dynamic_slice_in_dim(tiles, index * batch, batch).T[..., None])
         token = tile.token + places
-        output, log_weight = _attend_tiles(q.at[token].get(mode="clip"), pages, table, tile)
+        first_seen = None
+        if isinstance(tiling, WindowTiling):
+            first_seen = tiling.first_seen(work)[
+                tile.token * tiling.group + jnp.arange(tiling.height)
+            ]
+        queries = q.at[token].get(mode="clip")
+        output, log_weight = _attend_tiles(queries, pages, table, tile, first_seen)
         slot = token + jnp.where(token < tiling.rows, tile.part * tiling.rows, partials)
         slot = jnp.where(places < tile.tokens, slot, slots)
         return (
@@ -55,7 +64,11 @@ def attend(
 
 
 def _attend_tiles(
-    q: jax.Array, pages: jax.Array, table: jax.Array, tile: Tile
+    q: jax.Array,
+    pages: jax.Array,
+    table: jax.Array,
+    tile: Tile,
+    first_seen: jax.Array | None,  # [batch, height]
 ) -> tuple[jax.Array, jax.Array]:
     """Online softmax for q [batch, tile_tokens, kv_heads, group, head_dim] and tiles [batch, 1]."""
     batch, tile_tokens, kv_heads, group, head_dim = q.shape
@@ -73,6 +86,8 @@ def _attend_tiles(
         keys, values = jnp.where((key < tile.stop)[:, None, :, None], block, 0)
         scores = jnp.einsum("bhqd,bhkd->bhqk", q, keys, precision="highest")
         scores = jnp.where(key[:, None, None] <= last_seen[:, None, :, None], scores, MASKED)
+        if first_seen is not None:
+            scores = jnp.where(key[:, None, None] >= first_seen[:, None, :, None], scores, MASKED)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp2(scores - new_peak), jnp.exp2(peak - new_peak)
         output = output * decay + jnp.matmul(weights, values, precision="highest")

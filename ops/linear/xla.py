@@ -1,5 +1,7 @@
 """Matrix products in plain XLA: for any device and shape, and the reference for the kernels."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -23,7 +25,9 @@ def product(
     )
 
 
-def gate(gate_up: jax.Array) -> jax.Array:
-    """silu(gate) * up: [rows, 2 * inner] to [rows, inner]."""
+def gate(
+    gate_up: jax.Array, activation: Callable[[jax.Array], jax.Array] = jax.nn.silu
+) -> jax.Array:
+    """activation(gate) * up: [rows, 2 * inner] to [rows, inner]."""
     halves = gate_up.reshape(len(gate_up), 2, -1).astype(jnp.float32)
-    return (jax.nn.silu(halves[:, 0]) * halves[:, 1]).astype(gate_up.dtype)
+    return (activation(halves[:, 0]) * halves[:, 1]).astype(gate_up.dtype)

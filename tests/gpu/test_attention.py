@@ -20,13 +20,16 @@ from tests.ops.attention_cases import (
 pytestmark = pytest.mark.gpu
 
 TOLERANCE = {jnp.bfloat16: 1e-2, jnp.float16: 1.5e-3}
-# dtype, kv_heads, group, head_dim, page_size, tokens, rows
+# dtype, kv_heads, group, head_dim, page_size, tokens, rows, and any window
 PROGRAMS = {
     "decode": (jnp.bfloat16, 4, 7, 128, 32, 256, 256),
     "mixed": (jnp.float16, 3, 3, 64, 16, 256, 160),
     "prefill": (jnp.bfloat16, 2, 6, 128, 64, 1024, 160),
     "no grouping": (jnp.float16, 2, 1, 128, 16, 1024, 160),
     "wide groups": (jnp.bfloat16, 1, 16, 64, 32, 256, 160),
+    "large heads": (jnp.bfloat16, 4, 2, 256, 32, 1024, 160),
+    "large heads in a window": (jnp.bfloat16, 1, 4, 256, 32, 256, 256, 290),
+    "window in tall tiles": (jnp.float16, 2, 7, 128, 16, 1024, 160, 100),
 }
 
 

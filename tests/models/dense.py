@@ -10,10 +10,11 @@ from jaxserve.models.weights import reader
 from jaxserve.models.weights.checkpoint import Checkpoint
 
 
-def causal(qkv, cache):
+def causal(qkv, cache, window):
     q, k, v = qkv.split()
     scores = jnp.einsum("thgd,shd->hgts", q, k, precision="highest") * q.shape[-1] ** -0.5
-    scores = jnp.where(jnp.tri(len(q), dtype=bool), scores, -jnp.inf)
+    is_seen = np.tri(len(q)) > np.tri(len(q), k=-(window or len(q)))
+    scores = jnp.where(is_seen, scores, -jnp.inf)
     return jnp.einsum("hgts,shd->thgd", jax.nn.softmax(scores), v, precision="highest"), cache
 
 
@@ -26,7 +27,7 @@ def load(model, dtype="float32"):
 def forward(decoder, tokens):
     config = decoder.config
     positions = np.tile(np.arange(len(tokens)), (config.position_axes, 1))
-    context = Context(rotation=decoder.rotation(positions), attend=jax.tree_util.Partial(causal))
+    context = Context(rotations=decoder.rotations(positions), attend=jax.tree_util.Partial(causal))
     x, _ = decoder.trunk(decoder.embed(tokens, context), [None] * config.num_layers, context)
     return jax.nn.log_softmax(decoder.logits(decoder.finish(x, context), context))
 

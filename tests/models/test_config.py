@@ -12,7 +12,18 @@ def resolve(family="llama", generation=None, **fields):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "mistral", "qwen2", "qwen3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
+    "family",
+    [
+        "llama",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "qwen2_vl",
+        "qwen2_5_vl",
+        "qwen3_vl",
+        "gemma3_text",
+        "gemma3",
+    ],
 )
 def test_missing_fields_take_the_defaults_of_transformers(family):
     spelled_out = transformers.AutoConfig.for_model(family).to_dict()
@@ -25,23 +36,27 @@ def test_every_named_end_token_counts():
     assert config.eos_token_ids == (9, 7, 0)
 
 
+SLIDING = dict(use_sliding_window=True)
+MIXED = dict(layer_types=["sliding_attention", "full_attention", "sliding_attention"])
+
+
 @pytest.mark.parametrize(
-    "family, fields, window",
+    "family, fields, windows",
     [
-        ("mistral", {}, 4096),
-        ("mistral", dict(sliding_window=None), None),
-        ("qwen2", dict(sliding_window=128), None),
-        ("qwen2", dict(sliding_window=128, use_sliding_window=True), 128),
-        ("qwen2", dict(sliding_window=128, use_sliding_window=True, max_window_layers=32), None),
-        ("qwen3", dict(use_sliding_window=True, layer_types=["full_attention"] * 32), None),
+        ("mistral", {}, [128, 128, 128]),
+        ("mistral", dict(sliding_window=None), [None] * 3),
+        ("qwen2", dict(max_window_layers=0), [None] * 3),
+        ("qwen2", SLIDING | dict(max_window_layers=1), [None, 128, 128]),
+        ("qwen3", SLIDING | MIXED, [128, None, 128]),
+        ("gemma3_text", dict(sliding_window_pattern=3), [128, 128, None]),
     ],
 )
-def test_a_sliding_window_limits_the_length_only_if_it_is_in_use(family, fields, window):
-    config = resolve(family, **fields)
-    assert config.sliding_window == window
-    config.check_length(config.max_length)
-    with pytest.raises(ValueError, match="sliding_window" if window else "positions"):
-        config.check_length(config.max_length + 1)
+def test_a_window_belongs_to_a_layer_and_does_not_limit_the_length(family, fields, windows):
+    config = resolve(family, **dict(num_hidden_layers=3, sliding_window=128) | fields)
+    assert [layer.mixer.window for layer in config.layers] == windows
+    config.check_length(config.max_positions)
+    with pytest.raises(ValueError, match="positions"):
+        config.check_length(config.max_positions + 1)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +86,13 @@ def test_rope_scaling_sets_the_reach(scaling, positions):
         (dict(rope_parameters=dict(rope_type="linear")), "'factor'"),
         (dict(rope_parameters=dict(full_attention=dict(rope_theta=1.0))), "layer type"),
         (dict(rope_scaling=dict(type="mrope", mrope_section=[1, 2, 3])), "mrope_section"),
+        (dict(family="mistral", sliding_window=0), "sliding_window"),
+        (dict(family="mistral", **MIXED), "layer_types has 3 entries"),
+        (dict(family="gemma3_text", final_logit_softcapping=30.0), "final_logit_softcapping"),
+        (dict(family="gemma3_text", use_bidirectional_attention=True), "bidirectional"),
+        (dict(family="gemma3_text", hidden_activation="gelu"), "hidden_activation='gelu'"),
+        (dict(family="qwen3_vl", vision_config=dict(depth=20)), "deepstack_visual_indexes"),
+        (dict(family="qwen3_vl", text_config=dict(num_hidden_layers=3)), "deepstack"),
     ],
 )
 def test_maths_that_we_lack_is_refused_by_name(fields, named):

@@ -23,7 +23,9 @@ def assert_matches_transformers(model, tokens=TOKENS):
     [
         ("llama", {}),
         ("llama", dict(attention_bias=True, mlp_bias=True, head_dim=8, num_key_value_heads=4)),
-        ("mistral", dict(num_key_value_heads=1)),
+        ("mistral", dict(num_key_value_heads=1, sliding_window=20)),
+        ("qwen2", dict(use_sliding_window=True, sliding_window=20, max_window_layers=1)),
+        ("gemma3_text", dict(attention_bias=True, tie_word_embeddings=False)),
         ("qwen2", dict(tie_word_embeddings=True)),
         ("qwen3", {}),
     ],
@@ -54,6 +56,16 @@ def test_rope_scaling_matches_transformers_in_both_layouts(tmp_path, scaling):
     assert dense.load(tmp_path)[0].config == old
 
 
+def test_gemma_s_published_settings_mean_what_transformers_5_saves(tmp_path):
+    config = make_checkpoint(tmp_path, "gemma3_text") / "config.json"
+    saved = dense.load(tmp_path)[0].config
+    edit_json(config, rope_parameters=..., layer_types=..., tie_word_embeddings=...)
+    edit_json(config, rope_theta=1000.0, rope_local_base_freq=50.0, sliding_window_pattern=2)
+    edit_json(config, rope_scaling=dict(rope_type="linear", factor=8.0))
+    assert dense.load(tmp_path)[0].config == saved
+    assert_matches_transformers(tmp_path)
+
+
 def test_real_weights_match_transformers():
     assert_matches_transformers("HuggingFaceTB/SmolLM2-135M-Instruct", [504, 3575, 282, 4649, 314])
 
@@ -80,7 +92,7 @@ def test_attention_is_traced_once_and_each_layer_keeps_its_own_cache():
     blueprint = weights.build(config, "float32")
     traces = []
 
-    def attend(step, qkv, cache):
+    def attend(step, qkv, cache, window):
         q, _, _ = qkv.split()
         traces.append(q.shape)
         return q, cache + step
@@ -88,8 +100,8 @@ def test_attention_is_traced_once_and_each_layer_keeps_its_own_cache():
     @jax.jit
     def run(leaves, caches, step):
         decoder = blueprint.bind(leaves)
-        rotation = decoder.rotation(np.zeros((1, 3)))
-        context = Context(rotation=rotation, attend=jax.tree_util.Partial(attend, step))
+        rotations = decoder.rotations(np.zeros((1, 3)))
+        context = Context(rotations=rotations, attend=jax.tree_util.Partial(attend, step))
         return decoder.trunk(np.ones((3, 8)), caches, context)[1]
 
     assert run(weights.dummy(blueprint), list(np.arange(5)), 10) == [10, 11, 12, 13, 14]

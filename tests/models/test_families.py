@@ -28,6 +28,7 @@ VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 # The family, and how the published checkpoints name its embedding.
 FAMILIES = {
     "qwen3_vl": "model.language_model.embed_tokens.weight",
+    "gemma3": "language_model.model.embed_tokens.weight",  # with a tower, and a window of 40
 }
 
 
@@ -161,6 +162,19 @@ def test_the_memory_plan_counts_every_buffer(llm):
     held = sum(x.nbytes for x in jax.tree.leaves(llm._engine.runner.executor.buffers))
     claims = llm.memory_plan.claims
     assert held == sum(claims[name] for name in claims if not name.startswith(("logits", "work")))
+
+
+@pytest.mark.parametrize("family", ["gemma3"], indirect=True)
+def test_gemma_s_tower_is_left_out_and_images_are_refused(llm, folder):
+    assert any("vision_tower" in name for name in load_file(folder / "model.safetensors"))
+    with pytest.raises(ValueError, match=r"multi_modal_data.*only text"):
+        llm.generate(dict(prompt="one", multi_modal_data=dict(image=noise(32, 32))))
+
+
+def test_a_model_with_a_window_in_every_layer(tmp_path):
+    folder = make_checkpoint(tmp_path, "mistral", sliding_window=7)
+    with LLM(folder, devices="cpu", **TIGHT) as llm:
+        assert_serves(llm, folder, [make_case(folder)], n=2, max_tokens=40)
 
 
 def test_token_logprobs_on_text(folder):

@@ -93,7 +93,7 @@ def fill(attention, batch, dtype, pool=None, seed=0):
     return q.astype(dtype), pages
 
 
-def dense_attention(q, pages, batch):
+def dense_attention(q, pages, batch, window=None):
     outputs, token = [], 0
     for start, stop, held in zip(batch.starts, batch.stops, batch.table, strict=True):
         key = np.arange(stop)
@@ -101,7 +101,8 @@ def dense_attention(q, pages, batch):
         keys, values = history.astype(np.float64).transpose(2, 1, 0, 3)[:, :, None]
         queries = q[token : token + stop - start].astype(np.float64).transpose(1, 2, 0, 3)
         scores = queries @ keys.swapaxes(-1, -2) / np.sqrt(q.shape[-1])
-        scores = np.where(key <= np.arange(start, stop)[:, None], scores, -np.inf)
+        distance = np.arange(start, stop)[:, None] - key
+        scores = np.where((distance >= 0) & (distance < (window or stop)), scores, -np.inf)
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
         outputs.append((weights @ values / weights.sum(-1, keepdims=True)).transpose(2, 0, 1, 3))
         token += stop - start
@@ -118,6 +119,6 @@ def worst_error(attention, batch, dtype, share=True, pool=None, width=None):
     work = attention.plan(batch.starts, batch.stops, batch.table, share)
     got = np.asarray(_run(attention, q, pages, table, work))[: batch.tokens]
     assert got.dtype == q.dtype
-    want = dense_attention(q, pages, batch)
+    want = dense_attention(q, pages, batch, attention.window)
     error = np.linalg.norm(got.astype(np.float64) - want, axis=-1)
     return (error / np.linalg.norm(want, axis=-1)).max()

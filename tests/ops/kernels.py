@@ -6,6 +6,9 @@ import jax
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxserve.ops.backend import has_triton
+
+needs_triton = pytest.mark.skipif(not has_triton(), reason="this jax has no Triton backend")
 needs_interpreter = pytest.mark.skipif(
     jax.__version_info__ < (0, 12), reason="the interpreter needs jax 0.12"
 )

@@ -7,6 +7,7 @@ import pytest
 
 from jaxserve.ops.attention import Attention, kv, order_rows
 from jaxserve.ops.attention.tiles import Tile, Tiling
+from jaxserve.ops.attention.window import WindowTiling
 from jaxserve.ops.backend import choose_kernel
 from tests.ops.attention_cases import lay_out, prefix, random_forest, row, worst_error
 
@@ -20,10 +21,10 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize("share, window", [(True, None), (False, None), (True, 21), (True, 300)])
 @pytest.mark.parametrize("case", CASES)
-def test_xla_matches_dense_attention(case, share):
-    attention = Attention("xla", 2, 3, 8, page_size=16, tokens=64, rows=16)
+def test_xla_matches_dense_attention(case, share, window):
+    attention = Attention("xla", 2, 3, 8, page_size=16, tokens=64, rows=16, window=window)
     batch = lay_out(CASES[case], 16)
     assert worst_error(attention, batch, np.float32, share, pool=64, width=32) < 1e-5
 
@@ -63,8 +64,9 @@ def planned_tiles(tiling, batch, share=True):
     return [Tile(*tile) for tile in tiles.tolist() if Tile(*tile).tokens], sources
 
 
+@pytest.mark.parametrize("slides", [False, True])
 @pytest.mark.parametrize("seed", range(60))
-def test_each_query_meets_each_of_its_keys_once(seed):
+def test_each_query_meets_each_of_its_keys_once(seed, slides):
     rng = np.random.default_rng(seed)
     page_size = int(rng.choice([16, 32, 64]))
     forest = random_forest(rng, int(rng.integers(1, 40)), int(rng.choice([20, 300, 900])))
@@ -72,6 +74,9 @@ def test_each_query_meets_each_of_its_keys_once(seed):
     rows = min(batch.tokens, len(batch.starts) + int(rng.choice([0, 30])))
     tile_tokens, parts, spread = (int(rng.choice(x)) for x in ([1, 2, 9, 64], [4, 32], [1, 200]))
     tiling = Tiling(batch.tokens, rows, page_size, 3, 3 * tile_tokens + 1, parts, spread)
+    window = int(rng.choice([1, 50, 256, 1000])) if slides else 10**6
+    if slides:
+        tiling = WindowTiling.of(tiling, window)
     tiles, sources = planned_tiles(tiling, batch)
 
     owner = np.arange(len(batch.starts)).repeat(batch.stops - batch.starts)
@@ -91,14 +96,18 @@ def test_each_query_meets_each_of_its_keys_once(seed):
                 assert expected_sources[tile.part, token] == -1
                 expected_sources[tile.part, token] = index * tiling.height + 3 * place
             else:
-                assert tile.start == 0 and tile.stop > position[token]
-    assert (met == (np.arange(met.shape[1]) <= position[:, None])).all()
+                assert tile.stop > position[token]
+                assert tile.start <= max(0, position[token] - window + 1)
+    distance = position[:, None] - np.arange(met.shape[1])
+    assert (met == (distance >= 0))[distance < window].all()
     assert (sources == expected_sources).all() and (sources[0] >= 0).all()
 
 
-def keys_read(forest, share=True):
+def keys_read(forest, share=True, window=None):
     batch = lay_out(forest, 32)
     tiling = Tiling(batch.tokens, batch.tokens, 32, group=7, height=64, parts=8, spread=64)
+    if window:
+        tiling = WindowTiling.of(tiling, window)
     return sum(tile.stop - tile.start for tile in planned_tiles(tiling, batch, share)[0])
 
 
@@ -109,6 +118,15 @@ def test_shared_pages_are_read_once():
     beams = prefix(256, row(5), row(5))
     nested = prefix(512, prefix(320, beams, beams), prefix(320, beams, beams))
     assert keys_read([nested]) == 512 + 2 * 320 + 4 * 256 + 8 * 5
+
+
+def test_only_the_pages_of_the_window_are_read():
+    assert keys_read([row(32768)], window=1024) == 1024
+    assert keys_read([row(32769)], window=1024) == 1025
+    # Ten tiles of prefill, each with its nine queries' windows and less than a page more.
+    assert keys_read([row(9000, 90)], window=128) < 10 * (128 + 9 + 32)
+    assert keys_read([prefix(4096, *[row(64)] * 8)], window=1024) == 960 + 8 * 64
+    assert keys_read([prefix(4096, *[row(1024)] * 8)], window=1024) == 8 * 1024
 
 
 def test_a_prefix_too_short_to_pay_is_not_shared():
@@ -134,6 +152,7 @@ def card(capability):
     "device, dtype, head_dim, kernel",
     [
         (card("9.0"), jnp.bfloat16, 128, "hopper"),
+        (card("9.0"), jnp.bfloat16, 256, "hopper"),
         (card("8.0"), jnp.float16, 64, "ampere"),
         (card("12.0"), jnp.bfloat16, 128, "ampere"),
         (card("7.5"), jnp.float16, 128, "xla"),
@@ -145,6 +164,13 @@ def card(capability):
 )
 def test_auto_chooses_by_card_and_shape(device, dtype, head_dim, kernel):
     assert choose_kernel("auto", device, dtype, head_dim, 7) == kernel
+
+
+def test_a_jax_without_triton_has_no_ampere_kernel(monkeypatch):
+    monkeypatch.setattr("jaxserve.ops.backend.has_triton", lambda: False)
+    assert choose_kernel("auto", card("8.0"), jnp.bfloat16, 128, 7) == "xla"
+    with pytest.raises(ValueError, match="Triton backend"):
+        choose_kernel("ampere", card("8.0"), jnp.bfloat16, 128, 7)
 
 
 def test_a_forced_kernel_is_honoured_or_refused():

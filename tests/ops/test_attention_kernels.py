@@ -10,11 +10,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve.ops.attention import Attention, hopper, kv
 from tests.ops.attention_cases import lay_out, prefix, row, worst_error
+from tests.ops.kernels import needs_triton
 
 SHAPES = {
     "one row": (jnp.bfloat16, (4, 7, 128, 32, 1, 1)),
     "decode": (jnp.float16, (3, 3, 64, 16, 256, 256)),
     "prefill": (jnp.bfloat16, (1, 6, 128, 64, 8192, 256)),
+    "large heads in a window": (jnp.bfloat16, (4, 2, 256, 32, 2048, 256, 1024)),
 }
 MIXED = [prefix(200, row(1), row(57), row(70)), row(16), row(75, 23)]
 
@@ -22,7 +24,7 @@ MIXED = [prefix(200, row(1), row(57), row(70)), row(16), row(75, 23)]
 def lower_for_cuda(kernel, shape):
     dtype, sizes = SHAPES[shape]
     attention = Attention(kernel, *sizes)
-    kv_heads, group, head_dim, page_size, tokens, rows = sizes
+    kv_heads, group, head_dim, page_size, tokens, rows, *_ = sizes
     traced = jax.jit(attention).trace(
         jax.ShapeDtypeStruct((tokens, kv_heads, group, head_dim), dtype),
         jax.ShapeDtypeStruct(kv.pages_shape(1000, kv_heads, page_size, head_dim), dtype),
@@ -44,8 +46,10 @@ def test_hopper_lowers(shape):
         ((2, 7, 128, 32, 32, 8), MIXED),
         ((1, 3, 64, 16, 8, 8), [row(131, 8)]),
         ((1, 6, 64, 64, 1024, 4), [row(90, 50), row(3)]),
+        ((1, 2, 256, 32, 32, 8, 190), MIXED),
+        ((1, 3, 64, 16, 1024, 4, 21), [row(200, 70), row(3)]),
     ],
-    ids=["mixed", "split chunk", "tall tiles"],
+    ids=["mixed", "split chunk", "tall tiles", "large heads in a window", "short window"],
 )
 def test_hopper_in_the_interpreter(sizes, forest, capsys, monkeypatch):
     # A tiny card: quick to simulate, and its thread blocks must take several tiles each.
@@ -57,6 +61,7 @@ def test_hopper_in_the_interpreter(sizes, forest, capsys, monkeypatch):
     assert "RACE DETECTED" not in capsys.readouterr().out
 
 
+@needs_triton
 @pytest.mark.parametrize("shape", SHAPES)
 def test_ampere_lowers(shape):
     a100 = jax.sharding.AbstractDevice("NVIDIA A100-SXM4-80GB", num_cores=None, platform="gpu")
@@ -64,10 +69,15 @@ def test_ampere_lowers(shape):
         assert "triton" in lower_for_cuda("ampere", shape)
 
 
+@needs_triton
 @pytest.mark.parametrize(
     "sizes, forest",
-    [((2, 7, 128, 32, 32, 8), MIXED), ((1, 3, 64, 16, 8, 8), [row(131, 8)])],
-    ids=["mixed", "split chunk"],
+    [
+        ((2, 7, 128, 32, 32, 8), MIXED),
+        ((1, 3, 64, 16, 8, 8), [row(131, 8)]),
+        ((1, 2, 256, 32, 32, 8, 190), MIXED),
+    ],
+    ids=["mixed", "split chunk", "large heads in a window"],
 )
 def test_ampere_in_the_interpreter(sizes, forest, monkeypatch):
     monkeypatch.setattr(pl, "pallas_call", functools.partial(pl.pallas_call, interpret=True))

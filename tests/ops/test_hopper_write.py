@@ -20,6 +20,7 @@ CASES = {
     "odd count": (jnp.float16, 6, 3, 3, 64, 16, True),
     "no grouping": (jnp.bfloat16, 256, 2, 1, 128, 64, True),
     "prefill": (jnp.bfloat16, 1024, 4, 7, 128, 32, False),
+    "large heads": (jnp.bfloat16, 16, 4, 2, 256, 32, True),
 }
 
 
@@ -33,7 +34,8 @@ def arguments(dtype, tokens, kv_heads, group, head_dim, page_size, has_norms):
     page_count = tokens // page_size + 2
     fused = rng.standard_normal((tokens, kv_heads, group + 2, head_dim)).astype(dtype)
     angles = rng.uniform(0, 7, (tokens, head_dim // 2)).astype(np.float32)
-    scales = list(rng.uniform(0.5, 2, (2 * has_norms, head_dim)).astype(dtype))
+    scale_dtype = np.float32 if head_dim == 256 else dtype  # as in Gemma, which adds one to them
+    scales = list(rng.uniform(0.5, 2, (2 * has_norms, head_dim)).astype(scale_dtype))
     shape = kv.pages_shape(page_count, kv_heads, page_size, head_dim)
     pages = rng.standard_normal(shape).astype(dtype)
     cache_indices = rng.permutation(page_count * page_size)[:tokens].astype(np.int32)
@@ -58,10 +60,12 @@ def test_lowers_for_cuda(case):
 
 
 @needs_interpreter
-@pytest.mark.parametrize("tokens, has_norms", [(1, False), (6, True)])
-def test_is_right_in_the_interpreter(tokens, has_norms):
+@pytest.mark.parametrize(
+    "tokens, head_dim, has_norms", [(1, 64, False), (6, 64, True), (2, 256, True)]
+)
+def test_is_right_in_the_interpreter(tokens, head_dim, has_norms):
     with interpreted():
-        assert_is_right(*arguments(jnp.bfloat16, tokens, 2, 2, 64, 16, has_norms))
+        assert_is_right(*arguments(jnp.bfloat16, tokens, 2, 2, head_dim, 16, has_norms))
 
 
 @on_hopper

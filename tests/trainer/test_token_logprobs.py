@@ -1,5 +1,3 @@
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,9 +13,16 @@ from tests.trainer.conftest import VALUES, logprobs, run, stored
 TOKENS = np.random.default_rng(0).integers(8, 384, (3, 21))
 
 
-@pytest.mark.parametrize("family, tied", [("qwen2", False), ("qwen3", True)])
-def test_values_and_gradients_are_those_of_transformers(tmp_path, family, tied):
-    folder = make_checkpoint(tmp_path, family, tie_word_embeddings=tied)
+@pytest.mark.parametrize(
+    "family, settings",
+    [
+        ("qwen2", {}),
+        ("qwen3", dict(tie_word_embeddings=True)),
+        ("gemma3_text", dict(sliding_window=5)),
+    ],
+)
+def test_values_and_gradients_are_those_of_transformers(tmp_path, family, settings):
+    folder = make_checkpoint(tmp_path, family, **settings)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     ids, advantages = torch.tensor(TOKENS), np.random.default_rng(1).standard_normal((3, 20))
     expected = (model(ids).logits[:, :-1] / 0.7).log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
@@ -68,8 +73,6 @@ def test_bad_arguments_are_named(llm):
         token_logprobs(config, weights, TOKENS[0])
     with pytest.raises(ValueError, match=f"{VALUES}' has shape"):
         token_logprobs(config, weights | {VALUES: jnp.zeros(3)}, TOKENS)
-    with pytest.raises(ValueError, match="sliding_window of 20"):
-        token_logprobs(dataclasses.replace(config, sliding_window=20), weights, TOKENS)
     del weights[VALUES]
     with pytest.raises(ValueError, match=f"lacks {VALUES}"):
         token_logprobs(config, weights, TOKENS)

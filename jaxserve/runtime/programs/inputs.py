@@ -43,7 +43,7 @@ class ForwardInputs(NamedTuple):
     cache_indices: Any  # [tokens]: page * page_size + offset; past the end means "do not write"
     positions: Any  # [axes, tokens], for the rotary embedding
     is_image: Any  # [tokens], or empty for a text model
-    work: Any  # attention's tiles
+    work: Any  # attention's tiles, in the parts that `work_spans` gives
     draws: Any  # as in `State`
 
 
@@ -55,10 +55,20 @@ def forward_packing(geometry: Geometry, tokens: int) -> Packing[ForwardInputs]:
         cache_indices=(tokens,),
         positions=(geometry.model.position_axes, tokens),
         is_image=(tokens if geometry.model.vision else 0,),
-        work=(geometry.attention(tokens).work_size,),
+        work=(work_spans(geometry, tokens)[-1].stop,),
         draws=(3, geometry.row_buckets[-1]),
     )
     return Packing(shapes)
+
+
+def work_spans(geometry: Geometry, tokens: int) -> list[slice]:
+    """Where the work of each of `geometry.attentions` lies in `ForwardInputs.work`."""
+    spans = []
+    start = 0
+    for attention in geometry.attentions(tokens):
+        spans.append(slice(start, start + attention.work_size))
+        start += attention.work_size + -attention.work_size % _ALIGNMENT
+    return spans
 
 
 class RankInputs(NamedTuple):

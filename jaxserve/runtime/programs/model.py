@@ -15,7 +15,7 @@ from jaxserve.ops.attention.paged import PagedAttention
 from jaxserve.ops.sampling.logits import Logits
 from jaxserve.ops.sampling.logprobs import logprob_table, scan_rows
 from jaxserve.runtime.geometry import Geometry
-from jaxserve.runtime.programs.inputs import forward_packing
+from jaxserve.runtime.programs.inputs import forward_packing, work_spans
 from jaxserve.runtime.programs.program import Program
 from jaxserve.runtime.programs.state import ints
 
@@ -67,12 +67,11 @@ def forward(
     owners = jnp.where(pages < geometry.pages, batch.slots, len(page_table))
     page_table = page_table.at[owners, batch.columns].set(pages, mode="drop")
 
+    works = [batch.work[span] for span in work_spans(geometry, size)]
     context = Context(
         backend=geometry.backend,
-        rotation=model.rotation(batch.positions),
-        attend=PagedAttention(
-            geometry.attention(size), batch.cache_indices, page_table, batch.work
-        ),
+        rotations=model.rotations(batch.positions),
+        attend=PagedAttention(geometry.attentions(size), batch.cache_indices, page_table, works),
     )
     if geometry.model.vision:
         added = [features[:size] for features in deepstack]

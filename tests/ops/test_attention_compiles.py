@@ -1,0 +1,89 @@
+"""The attention kernels, compiled to machine code for cards that need not be present.
+
+It takes XLA's CUDA plugin and NVIDIA's assembler, and no driver: see docs/kernels.md.
+"""
+
+import importlib.util
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental import topologies
+
+from jaxserve.ops.attention import Attention, kv
+from tests.ops.kernels import needs_triton
+
+pytestmark = pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ["jax_plugins", "nvidia"])),
+    reason="needs jax-cuda13-plugin and nvidia-cuda-nvcc",
+)
+
+# The name, the compute capability, and the KiB of shared memory that a thread block may have.
+CARDS = {
+    "sm_80": ("NVIDIA A100-SXM4-80GB", 8, 0, 163),
+    "sm_89": ("NVIDIA L4", 8, 9, 99),
+    "sm_90": ("NVIDIA H100 80GB HBM3", 9, 0, 227),
+    "sm_120": ("NVIDIA RTX PRO 6000", 12, 0, 99),
+}
+# kv_heads, group, head_dim, page_size, tokens, rows, and any window. Prefill has the tallest tiles.
+PROGRAMS = {
+    "decode": (4, 7, 128, 32, 256, 256),
+    "prefill": (4, 7, 128, 32, 2048, 256),
+    "prefill in a window": (8, 4, 128, 16, 2048, 256, 4096),
+    "large heads": (4, 2, 256, 64, 2048, 256),
+    "large heads in a window": (1, 4, 256, 32, 2048, 256, 512),
+}
+
+
+def compile_for(attention, name, major, minor, shared_kib):
+    description = f"""
+        platform_name: "CUDA"
+        device_description_str: "{name}"
+        gpu_device_info {{
+            cuda_compute_capability {{
+                major: {major}
+                minor: {minor}
+                feature_extension: {"ACCELERATED_FEATURES" if major >= 9 else "NONE"}
+            }}
+            shared_memory_per_block_optin: {shared_kib * 1024}
+            shared_memory_per_core: {(shared_kib + 1) * 1024}
+            shared_memory_per_block: 49152
+            registers_per_core_limit: 65536 registers_per_block_limit: 65536
+            threads_per_block_limit: 1024 threads_per_core_limit: 1536 threads_per_warp: 32
+            block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+            core_count: 108 fpus_per_core: 64 clock_rate_ghz: 1.4
+            device_memory_size: 80000000000 memory_bandwidth: 2000000000000 l2_cache_size: 40000000
+        }}"""
+    jax.devices()  # loads the plugin
+    topology = topologies.get_topology_desc("", "cuda", target_config=description, topology="1x1x1")
+    sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
+    heads, head_dim = attention.kv_heads, attention.head_dim
+    arguments = [
+        ((attention.tokens, heads, attention.group, head_dim), jnp.bfloat16),
+        (kv.pages_shape(1000, heads, attention.page_size, head_dim), jnp.bfloat16),
+        ((attention.rows, 64), jnp.int32),
+        ((attention.work_size,), jnp.int32),
+    ]
+    shapes = [jax.ShapeDtypeStruct(*argument, sharding=sharding) for argument in arguments]
+    card = jax.sharding.AbstractDevice(name, num_cores=None, platform="gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
+        lowered = jax.jit(attention).lower(*shapes)
+    return lowered.compile({"xla_gpu_autotune_level": 0}).as_text()
+
+
+@needs_triton
+@pytest.mark.parametrize("card", ["sm_80", "sm_89", "sm_120"])
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_ampere_compiles_and_fits_shared_memory(program, card):
+    assert "triton" in compile_for(Attention("ampere", *PROGRAMS[program]), *CARDS[card])
+
+
+@needs_triton
+def test_too_little_shared_memory_is_noticed():
+    with pytest.raises(jax.errors.JaxRuntimeError, match="Shared memory size limit exceeded"):
+        compile_for(Attention("ampere", *PROGRAMS["decode"]), "NVIDIA L4", 8, 9, shared_kib=16)
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_hopper_compiles(program):
+    assert "mosaic_gpu" in compile_for(Attention("hopper", *PROGRAMS[program]), *CARDS["sm_90"])
