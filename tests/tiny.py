@@ -109,6 +109,8 @@ def make_checkpoint(folder, family="llama", seed=0, **config_overrides) -> Path:
             weight.data = 0.2 * noise + (name.endswith("weight") and "gemma" not in family)
         else:
             gain = 3.0 if "lm_head" in name or "embed_tokens" in name else 1.3
+            if "gemma" in family and "embed_tokens" in name:
+                gain = 1.0  # It is scaled up and tied, so at 3 the model would only repeat a token.
             weight.data = noise * gain / weight[0].numel() ** 0.5
     model.save_pretrained(folder)
     save_tokenizer(folder)

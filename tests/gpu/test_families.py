@@ -30,6 +30,7 @@ SHAPES = {
         head_dim=256,
         query_pre_attn_scalar=256,
         sliding_window=256,
+        tie_word_embeddings=False,  # With a random tied table it would only repeat a token.
     ),
 }
 OPTIONS = dict(
