@@ -37,7 +37,7 @@ CAP = 2 * 10**9
 CLIENT_TIMEOUT = 5
 FLAGS = (
     "--devices cpu --port 0 --max-model-len 2048 --num-gpu-blocks-override 1024 --max-num-seqs 64 "
-    f"--max-num-batched-tokens 64 --step-timeout 15 --client-timeout {CLIENT_TIMEOUT}"
+    f"--max-num-batched-tokens 64 --client-timeout {CLIENT_TIMEOUT}"
 )
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 HELLO = {"role": "user", "content": "Hello"}

@@ -7,6 +7,7 @@ at each stage: to be uploaded, to be prepared, and to have its images decoded.
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -109,13 +110,17 @@ class Ticket:
         capacity.threads.take(1, self._preparing)
         self._has_thread = True
         await capacity.answering.wait_for(0)
-        await capacity.parsing.wait_for(body_size)
-        capacity.parsing.take(body_size, self._preparing)
+        await self._take_memory(capacity.parsing, body_size)
 
     async def wait_to_decode(self, pixels: int) -> None:
         await self.wait_to_prepare(0)
-        await self.capacity.pixels.wait_for(pixels)
-        self.capacity.pixels.take(pixels, self._preparing)
+        await self._take_memory(self.capacity.pixels, pixels)
+
+    async def _take_memory(self, quota: Quota, amount: int) -> None:
+        await quota.wait_for(amount)
+        quota.take(amount, self._preparing)
+        if amount > quota.size // 4:
+            await off_loop(_return_freed_memory)
 
     def hold_while_preparing(self, size: int) -> None:
         memory = self.capacity.memory
@@ -140,6 +145,13 @@ class Ticket:
         for quota in (self.capacity.memory, self.capacity.answering):
             quota.take(self.parsed_bytes + size, self.exits)
         self._preparing.close()
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what each thread has freed, so one thread's peak would add to another's."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim:
+        trim(0)
 
 
 def _full(limit: str) -> HTTPException:
