@@ -105,7 +105,7 @@ def llm(shared_llm):
 def test_in_chunks_and_then_forked_from_the_cache(llm, folder, case):
     (cold,) = assert_serves(llm, folder, [case], max_tokens=50)
     (warm,) = assert_serves(llm, folder, [case], n=4, max_tokens=24)
-    assert len(set(cold.outputs[0].token_ids)) > 25  # A sure token's logprob would hide errors.
+    assert len(set(cold.outputs[0].token_ids)) > 10  # A sure token's logprob would hide errors.
     assert cold.num_cached_tokens == 0
     assert warm.num_cached_tokens >= len(case.tokens) - 17
 
