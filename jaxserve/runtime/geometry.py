@@ -18,6 +18,7 @@ from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.ops.attention import Attention
 from jaxserve.ops.backend import Backend
 from jaxserve.ops.sampling.logits import BLOCK
+from jaxserve.runtime.devices.support import default_dtype
 from jaxserve.vision.config import ImageConfig
 
 # A step is padded to the next bucket. Up to about 128 tokens a GPU is busy reading weights and
@@ -48,8 +49,7 @@ class Geometry:
         model = checkpoint.config
         device = mesh.local_devices[0]
         on_gpu = device.platform == "gpu"
-        default_dtype = "bfloat16" if on_gpu else "float32"
-        dtype = jnp.dtype(default_dtype if config.dtype == "auto" else config.dtype)
+        dtype = jnp.dtype(default_dtype(device) if config.dtype == "auto" else config.dtype)
         max_model_len = config.max_model_len or model.max_length
         model.check_length(max_model_len)
         group = model.num_heads // model.attention.stored_kv_heads(mesh.size)
