@@ -15,8 +15,6 @@ from jaxserve.integrations.samples import only_sample, sampled_logprobs
 from jaxserve.integrations.trl.client import Client, Sample
 from jaxserve.sampling_params import SamplingParams, StructuredOutputsParams
 
-Prompt = dict[str, Any]
-
 
 def generation(engine_options: dict[str, Any], mode: str, **settings: Any) -> Generation:
     kinds = {"colocate": Colocated, "server": Served}
@@ -42,7 +40,7 @@ class Generation(VLLMGeneration):
         profiler: Any = None,
     ) -> tuple[Any, ...]:
         """One completion for each prompt, which TRL has repeated already."""
-        inputs: list[Prompt] = [{"prompt_token_ids": ids} for ids in prompts]
+        inputs: list[Any] = [{"prompt_token_ids": ids} for ids in prompts]
         for prompt, pictures in zip(inputs, images or [], strict=False):
             if pictures:
                 prompt["multi_modal_data"] = {"image": pictures}
@@ -56,7 +54,7 @@ class Generation(VLLMGeneration):
         logprob_ids = [[[token] for token in completion] for completion in completions]
         return prompts, completions, logprobs, logprob_ids, None
 
-    def _sample(self, prompts: list[Prompt]) -> list[Sample]:
+    def _sample(self, prompts: list[Any]) -> list[Sample]:
         raise NotImplementedError
 
     def _sampling(self) -> dict[str, Any]:
@@ -102,14 +100,15 @@ class Colocated(Generation):
         self.llm = colocated.build(self.model.name_or_path, self.accelerator, **options)
         self._has_weights = False
         # TRL's loop over tool calls reads the limit here.
-        self.llm.llm_engine.model_config = SimpleNamespace(max_model_len=self.llm.max_model_len)
+        stepper: Any = self.llm.llm_engine
+        stepper.model_config = SimpleNamespace(max_model_len=self.llm.max_model_len)
 
     def sync_weights(self) -> None:
         colocated.wake(self.llm, "weights")
         self.llm.load_weights(self._iter_named_params())
         self._has_weights = True
 
-    def _sample(self, prompts: list[Prompt]) -> list[Sample]:
+    def _sample(self, prompts: list[Any]) -> list[Sample]:
         prompts, own = colocated.pooled(self.llm, prompts, self.accelerator.process_index)
         try:
             if not self._has_weights:
@@ -155,7 +154,7 @@ class Served(Generation):
         for _ in weights:  # Gathering a sharded weight takes every rank.
             pass
 
-    def _sample(self, prompts: list[Prompt]) -> list[Sample]:
+    def _sample(self, prompts: list[Any]) -> list[Sample]:
         accelerator = self.accelerator
         rank = accelerator.process_index
         prompts, own = colocated.gathered(prompts, rank, accelerator.num_processes)
