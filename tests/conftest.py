@@ -64,6 +64,11 @@ def pytest_configure():
     import jax
 
     jax.config.update("jax_num_cpu_devices", 4)  # for tensor parallelism
+    # Whoever starts JAX picks its allocator. Left to a test module, JAX takes most of the card.
+    if has_gpu():
+        from jaxserve.runtime.devices.mesh import local_devices
+
+        local_devices(None)
 
 
 @pytest.hookimpl(trylast=True)
@@ -79,11 +84,6 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # Tests that look for leaks need not walk all that was imported.
-    # Whoever starts JAX picks its allocator. Left to a kernel test, JAX takes most of the card.
-    if has_gpu():
-        from jaxserve.runtime.devices.mesh import local_devices
-
-        local_devices(None)
 
 
 @pytest.fixture(scope="session")
