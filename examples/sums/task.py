@@ -1,0 +1,23 @@
+"""Sums of two digits. To write the data for a trainer: task.py FILE [--verl]"""
+
+import itertools
+import json
+import re
+import sys
+
+
+def compute_score(solution_str, ground_truth, **_):
+    """1 if the first number in the answer is the sum."""
+    first = re.search(r"\d+", solution_str)
+    return float(bool(first) and first[0] == ground_truth)
+
+
+if __name__ == "__main__":
+    with open(sys.argv[1], "w") as file:
+        for _, a, b in itertools.product(range(10), repeat=3):
+            chat = [{"role": "user", "content": f"What is {a} + {b}?"}]
+            for_swift = dict(messages=chat, total=str(a + b))
+            for_verl = dict(
+                prompt=chat, data_source="sums", reward_model={"ground_truth": str(a + b)}
+            )
+            print(json.dumps(for_verl if "--verl" in sys.argv else for_swift), file=file)
