@@ -6,7 +6,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxserve.engine_args import AsyncEngineArgs, EngineArgs
 from jaxserve.errors import EngineAsleepError, EngineDeadError, EngineError
+from jaxserve.flags import FlexibleArgumentParser
 from jaxserve.inputs import TextPrompt, TokensPrompt
 from jaxserve.outputs import (
     BeamSearchOutput,
@@ -15,8 +17,10 @@ from jaxserve.outputs import (
     ContinuationScore,
     Logprob,
     Logprobs,
+    RequestMetrics,
     RequestOutput,
     Stats,
+    WeightVersionSpan,
 )
 from jaxserve.sampling_params import (
     BeamSearchParams,
@@ -26,25 +30,30 @@ from jaxserve.sampling_params import (
 )
 
 if TYPE_CHECKING:
-    from jaxserve.async_llm import AsyncLLM
+    from jaxserve.async_llm import AsyncLLM, AsyncLLMEngine
     from jaxserve.llm import LLM
     from jaxserve.llm_engine import LLMEngine
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
     "AsyncLLM",
+    "AsyncLLMEngine",
     "BeamSearchOutput",
     "BeamSearchParams",
     "BeamSearchSequence",
     "CompletionOutput",
     "ContinuationScore",
+    "EngineArgs",
     "EngineAsleepError",
     "EngineDeadError",
     "EngineError",
+    "FlexibleArgumentParser",
     "LLMEngine",
     "Logprob",
     "Logprobs",
+    "RequestMetrics",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
@@ -52,11 +61,13 @@ __all__ = [
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
+    "WeightVersionSpan",
 ]
 
 _ON_DEMAND = {
     "LLM": "jaxserve.llm",
     "AsyncLLM": "jaxserve.async_llm",
+    "AsyncLLMEngine": "jaxserve.async_llm",
     "LLMEngine": "jaxserve.llm_engine",
 }
 

@@ -9,6 +9,7 @@ import reprlib
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from jaxserve.config import EngineConfig
@@ -18,9 +19,15 @@ from jaxserve.engine.offload import off_loop
 from jaxserve.engine.submission import Submission
 from jaxserve.engine.thread import EngineThread
 from jaxserve.engine.updates import Adapter, Weights
+from jaxserve.engine_args import EngineArgs
 from jaxserve.errors import EngineDeadError
 from jaxserve.outputs import BeamSearchOutput, Metrics, RequestOutput, Stats
-from jaxserve.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+from jaxserve.sampling_params import (
+    BeamSearchParams,
+    RequestOutputKind,
+    SamplingParams,
+    with_call_options,
+)
 
 T = TypeVar("T")
 
@@ -42,6 +49,10 @@ class AsyncLLM(EngineInfo):
         self._thread = EngineThread(self._engine)
         self._close = weakref.finalize(self, self._thread.close)
 
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
+
     async def generate(
         self,
         prompt: str | Mapping[str, Any],
@@ -49,6 +60,7 @@ class AsyncLLM(EngineInfo):
         request_id: str | None = None,
         *,
         delta: bool = False,
+        **vllm_options: Any,
     ) -> AsyncIterator[RequestOutput]:
         """Yields outputs of the params' `output_kind`, until one is `finished`.
 
@@ -58,6 +70,7 @@ class AsyncLLM(EngineInfo):
         params = self._engine.default_params() if sampling_params is None else sampling_params
         if not isinstance(params, SamplingParams):
             raise ValueError(f"sampling_params must be a SamplingParams; got {params!r}")
+        params = with_call_options(params, vllm_options)
         if delta and params.output_kind == RequestOutputKind.FINAL_ONLY:
             raise ValueError("delta=True contradicts output_kind=FINAL_ONLY; give one of them")
         kind = RequestOutputKind.DELTA if delta else None
@@ -115,15 +128,21 @@ class AsyncLLM(EngineInfo):
         labels: set[Any] = {label for label in ids if isinstance(label, Hashable)}
         await self._call(lambda _: self._thread.abort(labels))
 
-    async def reset_prefix_cache(self) -> None:
-        await self._call(Engine.reset_prefix_cache)
+    async def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        await self._call(lambda engine: engine.reset_prefix_cache(reset_running_requests))
+        return True
+
+    async def reset_encoder_cache(self) -> None:
+        await self._call(Engine.reset_encoder_cache)
+
+    reset_mm_cache = reset_encoder_cache
 
     async def sleep(self, level: int = 1) -> None:
         """As `LLM.sleep`. Requests under way end with finish_reason "abort"."""
         await self._call(lambda engine: engine.sleep(level))
 
-    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        await self._call(lambda engine: engine.wake_up(tags))
+    async def wake_up(self, tags: Sequence[str] | None = None) -> bool:
+        return await self._call(lambda engine: engine.wake_up(tags))
 
     async def is_sleeping(self) -> bool:
         return await self._call(lambda engine: bool(engine.readiness.asleep))
@@ -135,17 +154,25 @@ class AsyncLLM(EngineInfo):
     async def merge_lora(self, adapter: Adapter, config: Any = None) -> int:
         return await self._call(lambda engine: engine.merge_lora(adapter, config))
 
-    async def pause_generation(self, mode: str = "abort") -> None:
-        """Stops stepping. Requests under way are aborted or, with "keep", wait as new ones do."""
-        if mode not in ("abort", "keep"):
-            raise ValueError(f'mode must be "abort" or "keep", not {mode!r}')
-        await self._call(lambda _: self._thread.pause(abort=mode == "abort"))
+    async def pause_generation(self, mode: str = "abort", clear_cache: bool = True) -> None:
+        """Stops stepping, and has new requests wait. Those under way go by `mode`.
+
+        "abort" ends them, "wait" lets them finish first, and "keep" has them wait too. With
+        `clear_cache=False`, weights loaded during the pause leave them their keys and values.
+        """
+        if mode not in ("abort", "wait", "keep"):
+            raise ValueError(f'mode must be "abort", "wait" or "keep", not {mode!r}')
+        if not isinstance(clear_cache, bool):
+            raise ValueError(f"clear_cache must be True or False, not {clear_cache!r}")
+        done: Future[None] = Future()
+        await self._call(lambda _: self._thread.pause(mode, not clear_cache, done))
+        await asyncio.wrap_future(done)
 
     async def resume_generation(self) -> None:
         await self._call(lambda _: self._thread.resume())
 
     async def is_paused(self) -> bool:
-        return await self._call(lambda _: self._thread.paused)
+        return await self._call(lambda _: self._thread.paused or bool(self._thread.draining))
 
     async def stats(self) -> Stats:
         return await self._call(Engine.stats)
@@ -153,8 +180,13 @@ class AsyncLLM(EngineInfo):
     def metrics(self) -> Metrics:
         """What the engine published after its latest step. Unlike `stats`, it never waits."""
         thread = self._thread
-        stats = copy.copy(thread.stats)
-        return Metrics(stats, thread.first_token.copy(), thread.between_tokens.copy())
+        return Metrics(
+            copy.copy(thread.stats),
+            thread.first_token.copy(),
+            thread.between_tokens.copy(),
+            {name: histogram.copy() for name, histogram in thread.tally.histograms.items()},
+            dict(thread.tally.finish_reasons),
+        )
 
     async def check_health(self, step_timeout: float | None = None) -> None:
         """Raises `EngineDeadError` if the engine is closed or has failed beyond repair.
@@ -179,6 +211,10 @@ class AsyncLLM(EngineInfo):
     def close(self) -> None:
         """Frees the device. Callers that still wait get `EngineDeadError`."""
         self._close()
+
+    def shutdown(self) -> None:
+        """vLLM's name for `close`."""
+        self.close()
 
     def __enter__(self) -> Self:
         return self
@@ -214,3 +250,6 @@ class AsyncLLM(EngineInfo):
             submission.close()  # a cancelled caller's requests may have been added already
             raise
         return submission
+
+
+AsyncLLMEngine = AsyncLLM  # vLLM's earlier name

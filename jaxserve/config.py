@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import numbers
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from jaxserve import vllm_options
 
 MAX_LOGIT_BIASES = 4096  # of one request; every slot on the device has room for them
 
@@ -24,7 +25,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
 _RANGES = {
     "max_model_len": (1, 2**24),
     "max_num_seqs": (1, 4096),
-    "max_num_batched_tokens": (1, 16384),
+    "max_num_batched_tokens": (1, vllm_options.MAX_BATCHED_TOKENS),
     "kv_cache_memory_bytes": (1, 2**50),
     "num_gpu_blocks_override": (1, 2**24),
     "seed": (-(2**63), 2**64 - 1),
@@ -37,12 +38,9 @@ _RANGES = {
 }
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
-# vLLM options that mean nothing here, accepted so that a port needs no edits.
-WITHOUT_EFFECT = ("enforce_eager", "swap_space", "disable_log_stats", "trust_remote_code")
 
-
-def _option(default: Any, help: str) -> Any:
-    return dataclasses.field(default=default, metadata={"help": help})
+def _option(default: Any, help: str, secret: bool = False) -> Any:
+    return dataclasses.field(default=default, repr=not secret, metadata={"help": help})
 
 
 @dataclass(frozen=True)
@@ -91,23 +89,37 @@ class EngineConfig:
     )
     async_scheduling: bool = _option(True, "plan the next step while the device runs this one")
     reasoning_parser: str = _option("auto", "the markers of reasoning; auto asks the tokenizer")
+    tokenizer_revision: str | None = _option(None, "branch, tag or commit of a hub tokenizer")
+    download_dir: str | None = _option(None, "where hub files are kept, if not the hub's cache")
+    hf_token: str | None = _option(None, "for the hub, in place of HF_TOKEN", secret=True)
+    hf_overrides: Mapping[str, Any] | None = _option(None, "values that replace config.json's")
 
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> EngineConfig:
-        """Builds a config from what a user passed, refusing by name whatever is unknown."""
+        """Builds a config from what a user passed, vLLM's options included. None is the default."""
         known = [field.name for field in dataclasses.fields(cls)]
-        for name in options:
-            if name not in known and name not in WITHOUT_EFFECT:
-                close = difflib.get_close_matches(name, known, n=1)
-                hint = f"; did you mean {close[0]}?" if close else ""
-                raise ValueError(f"{name} is not an option of jaxserve{hint}")
-        return cls(model, **{k: v for k, v in options.items() if k in known})  # type: ignore[arg-type]
+        own, refusals = vllm_options.engine_options(options, known)
+        given = {name: value for name, value in own.items() if value is not None}
+        try:
+            config = cls(model, **given)  # type: ignore[arg-type]
+        except ValueError as error:
+            refusals.append(str(error))
+        if refusals:
+            raise ValueError("\n".join(refusals))
+        return config
 
     def __post_init__(self) -> None:
+        refusals = []
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if value is not None or field.default is not None:
+            if value is None and field.default is None:
+                continue
+            try:
                 object.__setattr__(self, field.name, _checked(field.name, str(field.type), value))
+            except ValueError as error:
+                refusals.append(str(error))
+        if refusals:
+            raise ValueError("\n".join(refusals))
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
             raise ValueError("give kv_cache_memory_bytes or num_gpu_blocks_override, not both")
         launched = self.distributed_executor_backend

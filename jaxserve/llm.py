@@ -9,45 +9,49 @@ from typing import Any, Self
 
 from jaxserve.config import EngineConfig
 from jaxserve.core.request import Request
-from jaxserve.engine.engine import Engine
-from jaxserve.engine.group import GroupEngine
-from jaxserve.engine.info import EngineInfo
+from jaxserve.engine.controls import EngineControls, build_engine
 from jaxserve.engine.lock import EngineLock
 from jaxserve.engine.scoring import Tokens, continuation_prompts, continuation_score
 from jaxserve.engine.stepping import SteppedRequests
-from jaxserve.engine.updates import Adapter, Weights
+from jaxserve.engine.updates import Adapter
+from jaxserve.engine_args import EngineArgs
 from jaxserve.inputs import PromptType
 from jaxserve.llm_engine import LLMEngine
-from jaxserve.outputs import BeamSearchOutput, ContinuationScore, RequestOutput, Stats
-from jaxserve.progress import ProgressBar
-from jaxserve.sampling_params import BeamSearchParams, SamplingParams
+from jaxserve.outputs import BeamSearchOutput, ContinuationScore, RequestOutput
+from jaxserve.progress import TokenBar
+from jaxserve.sampling_params import BeamSearchParams, SamplingParams, with_call_options
 from jaxserve.validation import in_one_order
 
 log = logging.getLogger("jaxserve")
 
 
-class LLM(EngineInfo):
+class LLM(EngineControls):
     """A model, ready to generate. `options` are the fields of `EngineConfig`.
 
     Calls from several threads are served one after another.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        config = EngineConfig.from_options(model, **options)
-        self._engine = GroupEngine(config) if config.spans_processes else Engine(config)
+        self._engine = build_engine(EngineConfig.from_options(model, **options))
         self._lock = EngineLock()
         self._stepped = SteppedRequests()
         self.llm_engine = LLMEngine(self._engine, self._lock, self._stepped)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
 
     def generate(
         self,
         prompts: PromptType | Sequence[PromptType],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
+        **vllm_options: Any,
     ) -> list[RequestOutput]:
         """Completes each prompt, with one params object for all or one each. Order is kept."""
         prompts = _listed("prompts", prompts)
         params: Any = self._engine.default_params() if sampling_params is None else sampling_params
+        params = with_call_options(params, vllm_options)
         each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
         if any(isinstance(one, BeamSearchParams) for one in each):
             raise ValueError("sampling_params is a BeamSearchParams; call beam_search with it")
@@ -65,15 +69,20 @@ class LLM(EngineInfo):
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         mm_processor_kwargs: dict[str, Any] | None = None,
+        **vllm_options: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation (a list of messages), or a list of them."""
+        params: Any = self._engine.default_params() if sampling_params is None else sampling_params
+        params = with_call_options(params, vllm_options)
+        each = params if isinstance(params, list | tuple) else [params]
+        truncates = any(getattr(one, "truncate_prompt_tokens", None) for one in each)
         first = messages[0] if isinstance(messages, list | tuple) and messages else None
         many = isinstance(first, list | tuple)
         prompts: list[Any] = []
         for conversation in messages if many else [messages]:
             prompt = self._engine.intake.chat_prompt(
                 conversation,
-                must_fit=True,
+                must_fit=not truncates,
                 tools=tools,
                 chat_template=chat_template,
                 chat_template_kwargs=chat_template_kwargs,
@@ -82,7 +91,7 @@ class LLM(EngineInfo):
                 mm_processor_kwargs=mm_processor_kwargs,
             )
             prompts.append(prompt)
-        return self.generate(prompts, sampling_params, use_tqdm)
+        return self.generate(prompts, params, use_tqdm)
 
     def beam_search(
         self,
@@ -112,13 +121,12 @@ class LLM(EngineInfo):
         engine = self._engine
         pending = set(requests)
         outputs = {}
-        with (
-            self._lock.held(),
-            ProgressBar(total=len(requests), unit="prompt", disable=not use_tqdm) as progress,
-        ):
+        allowed = sum(map(_allowed_tokens, requests))
+        with self._lock.held(), TokenBar(len(requests), allowed, use_tqdm) as progress:
             self._stepped.recheck()
             engine.recover()
-            before = engine.scheduler.counts.generated_tokens
+            counts = engine.scheduler.counts
+            progress.start(counts.prompt_tokens_computed, counts.generated_tokens)
             try:
                 engine.add(requests)
                 # The last step in flight is committed too, unless `llm_engine` will go on.
@@ -128,9 +136,10 @@ class LLM(EngineInfo):
                         if request.finished and request in pending:
                             pending.remove(request)
                             outputs[request] = self._finished(request)
-                            tokens = engine.scheduler.counts.generated_tokens - before
-                            progress.set_postfix(tokens=tokens, refresh=False)
-                            progress.update()
+                            drawn = request.metrics.num_generation_tokens
+                            progress.finish_prompt(_allowed_tokens(request) - drawn)
+                    if use_tqdm:
+                        progress.advance(counts.prompt_tokens_computed, counts.generated_tokens)
             except BaseException:
                 engine.abandoned = requests
                 engine.recover()
@@ -142,34 +151,6 @@ class LLM(EngineInfo):
         if errors:
             log.warning("Request %s failed: %s", request.id, errors[0])
         return self._engine.beam_output(request) if request.beams else self._engine.output(request)
-
-    def reset_prefix_cache(self) -> None:
-        with self._lock.held():
-            self._engine.reset_prefix_cache()
-
-    def sleep(self, level: int = 1) -> None:
-        """Frees the device. Level 1 parks the weights on the host, and level 2 drops them."""
-        with self._lock.held():
-            self._stepped.recheck()
-            self._engine.sleep(level)
-
-    def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        """Takes the memory back: all of it, or that of "weights" or "kv_cache" alone."""
-        with self._lock.held():
-            self._engine.wake_up(tags)
-
-    def is_sleeping(self) -> bool:
-        return bool(self._engine.readiness.asleep)
-
-    def load_weights(self, weights: Weights) -> int:
-        """Copies in some or all tensors, by Hugging Face's names, and returns the new version.
-
-        Takes (name, tensor) pairs or a dict, from JAX, NumPy or PyTorch; or the path of a
-        safetensors file or a checkpoint's folder.
-        """
-        with self._lock.held():
-            self._stepped.recheck()
-            return self._engine.load_weights(weights)
 
     def merge_lora(self, adapter: Adapter, config: Any = None) -> int:
         """Merges a PEFT adapter in place of the last one, and returns the new weight version.
@@ -190,21 +171,16 @@ class LLM(EngineInfo):
         with self._lock.held():
             self._engine.save_checkpoint(path)
 
-    def stats(self) -> Stats:
-        with self._lock.held():
-            return self._engine.stats()
-
-    def close(self) -> None:
-        """Frees the device's memory. The object cannot be used afterwards."""
-        with self._lock.held():
-            self._stepped.recheck()
-            self._engine.close()
-
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _allowed_tokens(request: Request) -> int:
+    """A prompt that is only scored counts as one, so that it moves the progress bar."""
+    return max(len(request.sequences) * request.max_tokens, 1)
 
 
 def _listed(field: str, prompts: Any) -> list[Any]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, overload
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, overload
 
 import numpy as np
 
@@ -27,11 +28,31 @@ def table_width(top: int) -> int:
     return 2 + 2 * top
 
 
-class Logprobs(Sequence[dict[int, Logprob] | None]):
+Entry = dict[int, Logprob] | None
+
+
+class _ListLike(Sequence[Entry]):
+    """Compares, prints and adds as the list of its entries would."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+    def __add__(self, other: Sequence[Entry]) -> list[Entry]:
+        return [*self, *other]
+
+    def __radd__(self, other: Sequence[Entry]) -> list[Entry]:
+        return [*other, *self]
+
+
+class Logprobs(_ListLike):
     """Per position, a dict from token id to `Logprob`, built only when it is read.
 
     The token at the position comes first in its dict. A position without a score, such as the
     first of a prompt, reads as `None`. `values` and `ranks` give whole columns without any dicts.
+    An entry that has been read is kept, and so is an edit to it. The columns ignore edits.
     """
 
     def __init__(
@@ -63,7 +84,32 @@ class Logprobs(Sequence[dict[int, Logprob] | None]):
     def __getitem__(self, index: slice) -> Logprobs: ...
     def __getitem__(self, index: int | slice) -> dict[int, Logprob] | Logprobs | None:
         if isinstance(index, slice):
-            return Logprobs(self._token_ids[index], self._table[index], self._decode)
+            part = Logprobs(self._token_ids[index], self._table[index], self._decode)
+            part._kept = self._kept
+            part._positions = self._positions[index]
+            return part
+        position = self._positions[index]
+        if position not in self._kept:
+            self._kept[position] = self._entry(index)
+        return self._kept[position]
+
+    def __setitem__(self, index: int, entry: Entry) -> None:
+        self._kept[self._positions[index]] = entry
+
+    def scan(self) -> Iterator[Entry]:
+        """The entries as the engine gave them. None is kept, so a long read takes no memory."""
+        return map(self._entry, range(len(self)))
+
+    @cached_property
+    def _kept(self) -> dict[int, Entry]:
+        """By position. Slices share it, as those of a list share its entries."""
+        return {}
+
+    @cached_property
+    def _positions(self) -> range:
+        return range(len(self))
+
+    def _entry(self, index: int) -> Entry:
         row = self._table[index]
         logprob, *top_logprobs = row[::2].view(np.float32).tolist()
         rank, *top_ids = row[1::2].tolist()
@@ -79,19 +125,66 @@ class Logprobs(Sequence[dict[int, Logprob] | None]):
     def _logprob(self, token: int, value: float, rank: int) -> Logprob:
         return Logprob(value, rank, self._decode(token) if self._decode else None)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and list(self) == list(other)
-
-    def __repr__(self) -> str:
-        return repr(list(self))
-
     def __reduce__(self) -> tuple[Any, ...]:
         # Trainers pickle outputs between ranks: send the strings in use, never the tokenizer.
         decode = None
         if self._decode:
             used = {*map(int, self._token_ids), *self._table[:, 3::2].ravel().tolist()}
             decode = {token: self._decode(token) for token in used}.__getitem__
-        return Logprobs, (self._token_ids, self._table, decode)
+        kept = {index: self[index] for index, at in enumerate(self._positions) if at in self._kept}
+        return Logprobs, (self._token_ids, self._table, decode), {"_kept": kept}
+
+
+class BeamLogprobs(_ListLike):
+    """For each token of a beam, a dict of that token alone. They are built when first read."""
+
+    def __init__(self, build: Callable[[], list[Entry]]) -> None:
+        self._build = build
+
+    @cached_property
+    def _entries(self) -> list[Entry]:
+        return self._build()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._entries[index]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self._entries,)
+
+
+class WeightVersionSpan(NamedTuple):
+    """The weights of this version drew `token_ids[start:end]` of a sample."""
+
+    version: int
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class RequestMetrics:
+    """When things happened to a request. A `_ts` is by `time.monotonic`, and 0 until it happens.
+
+    All outputs of a request share one of these. Its tokens are counted as each sample ends.
+    """
+
+    arrival_time: float = 0.0  # by `time.time`
+    queued_ts: float = 0.0
+    scheduled_ts: float = 0.0
+    first_token_ts: float = 0.0
+    finished_ts: float = 0.0
+    num_generation_tokens: int = 0
+    num_preemptions: int = 0
+
+    @property
+    def last_token_ts(self) -> float:
+        return self.finished_ts if self.first_token_ts else 0.0
+
+    @property
+    def first_token_latency(self) -> float:
+        return self.first_token_ts - self.queued_ts if self.first_token_ts else 0.0
 
 
 @dataclass
@@ -108,6 +201,7 @@ class CompletionOutput:
     logprobs: Logprobs | None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
+    weight_versions: list[WeightVersionSpan] | None = field(default=None, compare=False)  # at end
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -124,17 +218,19 @@ class RequestOutput:
     num_cached_tokens: int = 0
     weight_version: int = 0
     logprobs_mode: str = "raw_logprobs"
+    metrics: RequestMetrics | None = field(default=None, compare=False)
 
 
 @dataclass
 class BeamSearchSequence:
-    """One beam. `tokens` includes the prompt; `text` and `cum_logprob` cover what follows it."""
+    """One beam. `tokens` includes the prompt; the other fields cover what follows it."""
 
     tokens: list[int]
     text: str
     cum_logprob: float
     finish_reason: str
     stop_reason: int | str | None = None
+    logprobs: Sequence[Entry] = field(default=(), compare=False)
 
 
 @dataclass
@@ -193,13 +289,23 @@ class Histogram:
         self.sum += seconds * count
 
     def copy(self) -> Histogram:
-        return Histogram(list(self.counts), self.sum)
+        return type(self)(list(self.counts), self.sum)
+
+
+class CountHistogram(Histogram):
+    """Of tokens or samples, in as many buckets."""
+
+    BOUNDS = (
+        1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000,
+    )  # fmt: skip
 
 
 @dataclass
 class Metrics:
-    """An `AsyncLLM` as of its latest step. The histograms leave out beam searches."""
+    """An `AsyncLLM` as of its latest step. The first two histograms leave out beam searches."""
 
     stats: Stats
     time_to_first_token: Histogram
     inter_token_latency: Histogram
+    requests: dict[str, Histogram] = field(default_factory=dict)  # of those that have ended
+    finish_reasons: dict[str, int] = field(default_factory=dict)  # of their samples

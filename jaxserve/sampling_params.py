@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import enum
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
+
+from jaxserve import vllm_options
+
+T = TypeVar("T")
 
 # (the tokens generated so far, logits [vocab]) -> logits [vocab]
 LogitsProcessor = Callable[[list[int], np.ndarray], np.ndarray]
@@ -32,6 +39,23 @@ class StructuredOutputsParams:
     grammar: str | None = None  # in Lark or GBNF
 
 
+def _with_vllm_options(cls: type[T]) -> type[T]:
+    """Has a dataclass drop vLLM's neutral options, and name all that it refuses at once."""
+    initialize: Any = cls.__init__
+    own = frozenset(cls.__annotations__)
+
+    @functools.wraps(initialize)
+    def checked(self: T, **options: Any) -> None:
+        kept, refusals = vllm_options.sort_out(options, own, vllm_options.SAMPLING)
+        if refusals:
+            raise TypeError("\n".join(refusals))  # as for any unknown keyword argument
+        initialize(self, **kept)
+
+    cls.__init__ = checked  # type: ignore[method-assign,assignment]
+    return cls
+
+
+@_with_vllm_options
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to draw tokens, when to stop, and what to report."""
@@ -66,6 +90,14 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
+    truncate_prompt_tokens: int | None = None  # keeps the last so many; -1 is max_model_len
+    spaces_between_special_tokens: bool = True  # vLLM's; text is as the tokenizer decodes it
+
+    def clone(self) -> Self:
+        """A copy that shares only the logits processors, which may hold a model."""
+        shared = {id(processor): processor for processor in self.logits_processors or ()}
+        return copy.deepcopy(self, shared)
+
 
 @dataclass
 class BeamSearchParams:
@@ -80,3 +112,13 @@ class BeamSearchParams:
     bad_words: list[str] | None = None
     include_stop_str_in_output: bool = False
     temperature: float = 0.0  # beam search does not sample, so nothing else is accepted
+
+
+def with_call_options(params: Any, options: dict[str, Any]) -> Any:
+    """The params, or a list of them, with what vLLM's further arguments to a call ask for."""
+    fields = vllm_options.call_options(options) if options else {}
+    if not fields:
+        return params
+    if isinstance(params, list | tuple):
+        return [with_call_options(each, options) for each in params]
+    return dataclasses.replace(params, **fields) if isinstance(params, SamplingParams) else params

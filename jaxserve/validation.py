@@ -44,6 +44,11 @@ GREEDY_BELOW = 1e-5
 _INTEGERS = (int, np.integer)
 _NUMBERS = (int, float, np.integer, np.floating)
 _NOT_LISTS = (str, bytes, bytearray, Mapping)
+_DEFAULTS = {
+    name: default
+    for name, default in vars(SamplingParams()).items()
+    if default is not None and name != "max_tokens"
+}
 
 
 def check_sampling(params: SamplingParams, vocab_size: int, max_logprobs: int) -> SamplingParams:
@@ -54,6 +59,7 @@ def check_sampling(params: SamplingParams, vocab_size: int, max_logprobs: int) -
     None or in [0, 2**64). A JSON schema has become a string.
     """
     _check_fields("sampling_params", params, SamplingParams)
+    params = _with_defaults(params)
     temperature = _number("temperature", params.temperature, 0, MAX_TEMPERATURE)
     top_k = _integer("top_k", params.top_k, -1, 2**64)
     checked = SamplingParams(
@@ -85,6 +91,10 @@ def check_sampling(params: SamplingParams, vocab_size: int, max_logprobs: int) -
             "include_stop_str_in_output", params.include_stop_str_in_output
         ),
         output_kind=_output_kind(params.output_kind),
+        truncate_prompt_tokens=_truncation(params.truncate_prompt_tokens),
+        spaces_between_special_tokens=_flag(
+            "spaces_between_special_tokens", params.spaces_between_special_tokens
+        ),
     )
     if checked.max_tokens is not None and checked.min_tokens > checked.max_tokens:
         _refuse("min_tokens", checked.min_tokens, f"at most max_tokens ({checked.max_tokens})")
@@ -93,6 +103,12 @@ def check_sampling(params: SamplingParams, vocab_size: int, max_logprobs: int) -
     if checked.structured_outputs and checked.ignore_eos:
         raise ValueError("structured_outputs ends with the EOS token, so ignore_eos must be False")
     return checked
+
+
+def _with_defaults(params: SamplingParams) -> SamplingParams:
+    """None stands for an option's default, except in `max_tokens`, where it lifts the limit."""
+    unset = {name: value for name, value in _DEFAULTS.items() if getattr(params, name) is None}
+    return dataclasses.replace(params, **unset) if unset else params
 
 
 def check_beam(params: BeamSearchParams) -> BeamSearchParams:
@@ -275,6 +291,13 @@ def _output_kind(value: Any) -> RequestOutputKind:
 
 def _thinking_budget(value: Any) -> int | None:
     return None if value is None else _integer("thinking_token_budget", value, -1, MAX_TOKENS)
+
+
+def _truncation(value: Any) -> int | None:
+    count = None if value is None else _integer("truncate_prompt_tokens", value, -1, MAX_TOKENS)
+    if count == 0:
+        _refuse("truncate_prompt_tokens", value, "at least 1, or -1 for max_model_len")
+    return count
 
 
 def _seed(value: Any) -> int | None:

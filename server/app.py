@@ -86,7 +86,7 @@ def build_app(service: Service) -> FastAPI:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return errors.error_response(error)
+    return errors.error_response(error, request.scope["path"])
 
 
 def _json(content: Json) -> Response:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import re
 from typing import Any
 
@@ -15,6 +16,10 @@ from jaxserve.errors import EngineAsleepError, EngineDeadError, EngineError
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _MAX_MESSAGE = 2000  # characters; a message may quote the request
 EXPECTED = (HTTPException, RequestValidationError, ValueError, EngineError)
+# Where a message begins to quote the request, which only --enable-log-requests may log.
+_QUOTATION = re.compile(r"; got |[ =(\[]['\"]")
+
+logger = logging.getLogger(__name__)
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -47,8 +52,11 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind, "param": field, "code": status}}
 
 
-def error_response(error: Exception) -> Response:
+def error_response(error: Exception, path: str = "?") -> Response:
+    """Also logs the refusal."""
     status, body = describe(error)
+    reason = _QUOTATION.split(body["error"]["message"], maxsplit=1)[0]
+    logger.warning("Refused a request for %.100r with %d: %.300r", path, status, reason)
     headers = error.headers if isinstance(error, HTTPException) else None
     return Response(json.dumps(body), status, headers, "application/json")
 

@@ -43,7 +43,7 @@ class Guard:
                 if supervised:
                     await self._read_body(ticket, Headers(scope=scope), receive)
             except HTTPException as error:
-                return await error_response(error)(scope, receive, send)
+                return await error_response(error, scope["path"])(scope, receive, send)
             except ClientDisconnect:
                 return None
             if not supervised:

@@ -29,6 +29,20 @@ _COUNTERS = [
     ("steps", "steps", "Steps of the engine"),
     ("compilations", "compilations", "Programs compiled"),
 ]
+# The key in `Metrics.requests`, the metric's name, and its help text.
+_REQUESTS = [
+    ("latency", "e2e_request_latency_seconds", "From arrival to the end"),
+    ("queue", "request_queue_time_seconds", "From joining the queue to the first step"),
+    ("prefill", "request_prefill_time_seconds", "From the first step to the first token"),
+    ("decode", "request_decode_time_seconds", "From the first token to the end"),
+    ("inference", "request_inference_time_seconds", "From the first step to the end"),
+    ("per_token", "request_time_per_output_token_seconds", "A request's mean between tokens"),
+    ("prompt_tokens", "request_prompt_tokens", "Tokens in the prompt"),
+    ("generated_tokens", "request_generation_tokens", "Tokens in all samples"),
+    ("longest_sample", "request_max_num_generation_tokens", "Tokens in the longest sample"),
+    ("n", "request_params_n", "Samples asked for"),
+    ("max_tokens", "request_params_max_tokens", "Tokens allowed for a sample"),
+]
 
 
 class EngineMetrics(Collector):
@@ -47,6 +61,15 @@ class EngineMetrics(Collector):
         yield _histogram("time_to_first_token_seconds", "From arrival to the first token", first)
         between = metrics.inter_token_latency
         yield _histogram("inter_token_latency_seconds", "Between a request's tokens", between)
+
+        for key, name, text in _REQUESTS:
+            yield _histogram(name, text, metrics.requests[key])
+        prompt_tokens = metrics.requests["prompt_tokens"].sum
+        yield Counter("jaxserve:prompt_tokens", "Prompt tokens of ended requests", prompt_tokens)
+        ended = Counter("jaxserve:request_success", "Samples ended", labels=["finished_reason"])
+        for reason, count in metrics.finish_reasons.items():
+            ended.add_metric([reason], count)
+        yield ended
 
 
 def _histogram(name: str, text: str, histogram: Histogram) -> Metric:

@@ -27,6 +27,7 @@ _FOR_BEAMS = {
     "bad_words",
     "include_stop_str_in_output",
     "temperature",  # the validator allows only 0
+    "spaces_between_special_tokens",
     "seed",  # any seed gives the same beams
 }
 _OFF_AT_MINUS_ONE = ("top_k", "thinking_token_budget")
@@ -60,6 +61,8 @@ def engine_params(
 def _add_completion_options(body: CompletionBody, params: SamplingParams) -> None:
     if body.best_of not in (None, body.n):
         raise ValueError(f"best_of must equal n ({body.n}); got {body.best_of}")
+    if body.echo and body.truncate_prompt_tokens is not None:
+        raise ValueError("truncate_prompt_tokens: this does not work with echo; send one of them")
     params.logprobs = body.logprobs
     if body.echo and body.logprobs is not None:
         if body.prompt_logprobs not in (None, body.logprobs):

@@ -10,12 +10,14 @@ import os
 import signal
 import socket
 import sys
+import time
 from typing import Any
 
 import uvicorn
 
 from jaxserve.async_llm import AsyncLLM
 from jaxserve.errors import EngineDeadError
+from jaxserve.server.activity import ActivityLog
 from jaxserve.server.app import build_app
 from jaxserve.server.connection import Connection
 from jaxserve.server.service import Service
@@ -43,6 +45,7 @@ class _Server(uvicorn.Server):
         self.llm = service.llm
         self.settings = service.settings
         self.failure: str | None = None
+        self.activity = ActivityLog(self.llm.metrics().stats, time.monotonic())
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -52,6 +55,9 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         await self._check_engine()
+        now = time.monotonic()
+        if self.settings.log_stats and self.activity.is_due(now):
+            self.activity.write(self.llm.metrics().stats, now)
         return await super().on_tick(counter) or self.failure is not None
 
     async def _check_engine(self) -> None:

@@ -95,6 +95,8 @@ class GenerationBody(Body):
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    truncate_prompt_tokens: int | None = None
+    spaces_between_special_tokens: bool = True
 
     use_beam_search: bool = False
     length_penalty: float = 1.0

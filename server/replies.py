@@ -103,6 +103,8 @@ class Reply:
             }
             if sample.finish_reason:
                 choice["weight_version"] = output.weight_version
+            if sample.weight_versions is not None:
+                choice["weight_versions"] = [span._asdict() for span in sample.weight_versions]
             if self.body.return_token_ids:
                 choice["token_ids"] = sample.token_ids
             self._fill(choice, sample, prompt)
@@ -144,7 +146,7 @@ class Reply:
                     }
                     for token, score in entry.items()
                 }
-                for entry in prompt.prompt_logprobs
+                for entry in prompt.prompt_logprobs.scan()
             ]
         return fields
 
@@ -194,7 +196,8 @@ class CompletionReply(Reply):
         self, columns: Json, tokens: list[int], logprobs: Logprobs | None, offset: int, skip: bool
     ) -> int:
         """Returns the offset in the text after these tokens. `skip`: it lacks the special ones."""
-        for token, entry in zip(tokens, logprobs or [None] * len(tokens), strict=True):
+        entries = logprobs.scan() if logprobs else [None] * len(tokens)
+        for token, entry in zip(tokens, entries, strict=True):
             top: dict[str, float] = {}
             # Best first: of tokens that read alike, clients must see the likeliest.
             for other, score in sorted((entry or {}).items(), key=lambda item: -item[1].logprob):
@@ -246,7 +249,8 @@ class ChatReply(Reply):
 
     def _logprobs(self, sample: CompletionOutput) -> list[Json]:
         content = []
-        for token, entry in zip(sample.token_ids, sample.logprobs or (), strict=True):
+        entries = sample.logprobs.scan() if sample.logprobs else ()
+        for token, entry in zip(sample.token_ids, entries, strict=True):
             assert entry
             best = sorted(entry, key=lambda other: -entry[other].logprob)
             top = [self._scored(t, entry[t].logprob) for t in best[: self.body.top_logprobs or 0]]

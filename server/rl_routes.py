@@ -50,8 +50,8 @@ def rl_routes(llm: AsyncLLM, settings: Settings) -> APIRouter:
         return {"is_sleeping": await llm.is_sleeping()}
 
     @router.post("/pause")
-    async def pause(mode: str = "abort") -> dict[str, bool]:
-        await llm.pause_generation(mode)
+    async def pause(mode: str = "abort", clear_cache: bool = True) -> dict[str, bool]:
+        await llm.pause_generation(mode, clear_cache)
         return await is_paused()
 
     @router.post("/resume")

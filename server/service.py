@@ -63,14 +63,15 @@ class Service:
         )
         ticket.hold_sequences(len(given) * body.n)
         if isinstance(given[0], str) and not body.add_special_tokens:
-            given = [await off_loop(self._encode_bare, text) for text in given]
+            must_fit = body.truncate_prompt_tokens is None
+            given = [await off_loop(self._encode_bare, text, must_fit) for text in given]
         key = "prompt" if isinstance(given[0], str) else "prompt_token_ids"
         reply = CompletionReply(body, self.settings.model_names[0], self.llm.codec)
         outputs = await self._submit([{key: prompt} for prompt in given], params, reply, ticket)
         return await _answer(outputs, reply)
 
-    def _encode_bare(self, text: str) -> np.ndarray:
-        ids = self._codec().encode_prompt("prompt", text, add_special_tokens=False)
+    def _encode_bare(self, text: str, must_fit: bool) -> np.ndarray:
+        ids = self._codec().encode_prompt("prompt", text, False, must_fit)
         return np.array(ids, np.int32)
 
     async def chat(self, body: ChatBody, ticket: Ticket) -> Response:
@@ -82,7 +83,8 @@ class Service:
         params = engine_params(body, self.defaults, chat.output)
         chat.apply(params)
         reply = ChatReply(body, self.settings.model_names[0], chat)
-        prompts = [await self._chat_prompt(body, ticket, must_fit=True)]
+        must_fit = body.truncate_prompt_tokens is None
+        prompts = [await self._chat_prompt(body, ticket, must_fit)]
         outputs = await self._submit(prompts, params, reply, ticket)
         del prompts  # The engine has the images resized, so their files need not wait too.
         return await _answer(outputs, reply)

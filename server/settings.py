@@ -26,6 +26,7 @@ class Settings:
     tool_call_parser: str = "auto"
     checkpoint_defaults: bool = True
     log_requests: bool = False
+    log_stats: bool = True
     max_body_bytes: int = 32 * 2**20
     max_queued_sequences: int = 8192
     max_queued_bytes: int = 768 * 2**20

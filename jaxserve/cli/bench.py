@@ -15,6 +15,7 @@ import numpy as np
 from jaxserve.bench import arrivals, vision, waits
 from jaxserve.bench.workloads import WORKLOADS, Run, Workload
 from jaxserve.cli import options
+from jaxserve.config import EngineConfig
 from jaxserve.llm import LLM
 from jaxserve.models.weights.checkpoint import Checkpoint
 
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
     if args.requests != 256 or args.concurrency or args.api_key:
         raise ValueError("--requests, --concurrency and --api-key need --url")
     given = options.engine_options(args)
-    model = Checkpoint.open(args.model, given.get("revision")).config
+    model = Checkpoint.of(EngineConfig.from_options(args.model, **given)).config
     workloads = WORKLOADS | arrivals.WORKLOADS
     known = [*workloads, *(vision.NAMES if model.vision else ())]
     names = args.only.split(",") if args.only else known

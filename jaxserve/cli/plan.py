@@ -18,7 +18,7 @@ def run(args: argparse.Namespace) -> None:
     from jaxserve.runtime.runner import Runner
 
     config = EngineConfig.from_options(args.model, **options.engine_options(args))
-    runner = Runner(config, Checkpoint.open(config.model, config.revision))
+    runner = Runner(config, Checkpoint.of(config))
     runner.executor.start_compiling()
     runner.planner.confirm()
     geometry = runner.geometry

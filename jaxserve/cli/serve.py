@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server options").add_argument
     add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
-    add("--api-key", help="required everywhere but at /health (default: $JAXSERVE_API_KEY)")
+    add("--api-key", help="required but at /health (default: $JAXSERVE_API_KEY or $VLLM_API_KEY)")
     add("--served-model-name", nargs="+", metavar="NAME", help="what clients call the model")
     add("--chat-template", help="a Jinja template, or its file, in place of the model's")
     add(
@@ -52,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="where images may be fetched from (default: nowhere, only data URLs)",
     )
     add("--enable-log-requests", action="store_true", help="log prompts and their options")
+    add("--disable-log-stats", action="store_true", help="log no periodic line of throughput")
     add("--enable-rl-routes", action="store_true", help="let clients sleep it and load weights")
     add("--weights-folder", type=Path, help="where /load_weights may read from (default: nowhere)")
     add("--replicas", type=int, metavar="N", help="serve from N engines, through Ray Serve")
@@ -72,7 +73,8 @@ def run(args: argparse.Namespace) -> None:
     for name in _LIMITS:
         if not 0 < getattr(args, name) < float("inf"):
             raise ValueError(f"--{name.replace('_', '-')} must be a number above 0")
-    api_key = os.environ.get("JAXSERVE_API_KEY") if args.api_key is None else args.api_key
+    keys = (args.api_key, os.environ.get("JAXSERVE_API_KEY"), os.environ.get("VLLM_API_KEY"))
+    api_key = next((key for key in keys if key is not None), None)
     if api_key == "":
         raise ValueError("the API key is empty; give one, or leave it out to serve without a key")
     if args.weights_folder and not (args.enable_rl_routes and args.weights_folder.is_dir()):
@@ -84,6 +86,7 @@ def run(args: argparse.Namespace) -> None:
         tool_call_parser=args.tool_call_parser,
         checkpoint_defaults=args.generation_config == "auto",
         log_requests=args.enable_log_requests,
+        log_stats=not args.disable_log_stats,
         allowed_media_domains=tuple(args.allowed_media_domains),
         rl_routes=args.enable_rl_routes,
         weights_folder=args.weights_folder and args.weights_folder.resolve(),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 import numpy as np
 
 from jaxserve.core.plan import NO_TOKEN_LEFT, Result
@@ -52,6 +54,8 @@ def _append_token(scheduler: Scheduler, seq: Sequence, result: Result, draw: int
     token = result.tokens[draw]
     seq.output.append(token)
     scheduler.counts.generated_tokens += 1
+    if not request.metrics.first_token_ts:
+        request.metrics.first_token_ts = time.monotonic()
     if request.logprob_bytes:
         start = draw * result.logprob_stride
         seq.logprobs += result.logprobs[start : start + request.logprob_bytes]
@@ -77,6 +81,7 @@ def _advance_beams(scheduler: Scheduler, request: Request, ranking: np.ndarray) 
             scheduler.end(request, "error", NO_TOKEN_LEFT)
         return
 
+    request.beam_steps.append((search.parents, search.logprobs))
     for beam, successor in zip(beams, successors, strict=True):
         beam.output = successor.output
         beam.text = successor.text

@@ -15,7 +15,7 @@ from jaxserve.core.plan import UNSEEN
 from jaxserve.core.prefix_cache import page_key
 from jaxserve.core.prompt import Prompt
 from jaxserve.core.stopping import StopRule, Text
-from jaxserve.outputs import table_width
+from jaxserve.outputs import RequestMetrics, table_width
 from jaxserve.sampling_params import SamplingParams
 
 
@@ -42,6 +42,9 @@ class Request:
     unfinished: int = 0
     cached_tokens: int | None = None  # None until it first runs
     weight_version: int = 0
+    metrics: RequestMetrics = field(default_factory=RequestMetrics)
+    # For each step of a beam search, every beam's parent and its total logprob.
+    beam_steps: list[tuple[list[int], list[float]]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.stop_rule = StopRule(self.params, self.constraints.stop_ids, self.max_tokens)
@@ -78,10 +81,12 @@ class Sequence:
     logprobs: bytearray = field(default_factory=bytearray)  # rows of a logprob table
     finish_reason: str | None = None
     stop_reason: int | str | None = None
+    versions: dict[int, int] = field(default_factory=dict)  # of the weights, from each token on
 
     lease: Lease | None = None
     computed: int = 0
     offered_pages: int = 0  # leading pages that need no more offering to the prefix cache
+    is_stale: bool = False  # earlier weights wrote some of its pages, so nobody else may use them
     output_keys: list[bytes] = field(default_factory=list)
 
     slot: int | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
@@ -57,6 +58,8 @@ class Scheduler:
         self._large: dict[Batch, None] = {}
 
     def add(self, request: Request) -> None:
+        request.metrics.arrival_time = time.time()
+        request.metrics.queued_ts = time.monotonic()
         self._requests[request] = None
         self.waiting.update(dict.fromkeys(request.sequences))
         request.batch.unfinished += len(request.sequences)
@@ -200,7 +203,8 @@ class Scheduler:
         if start < prompt.length:
             step.add_prompt_inputs(prompt, start, stop)
             self.counts.prompt_tokens_computed += min(stop, prompt.length) - start
-        if self.prefix_caching and stop >= (seq.offered_pages + 1) * self.pool.page_size:
+        fills_a_page = stop >= (seq.offered_pages + 1) * self.pool.page_size
+        if fills_a_page and self.prefix_caching and not seq.is_stale:
             self._offer_pages(seq)
         if stop == length:
             if request.beams:
@@ -232,6 +236,7 @@ class Scheduler:
         seq.offered_pages = seq.lease.length // self.pool.page_size
         if seq.request.cached_tokens is None:
             seq.request.cached_tokens = seq.computed
+            seq.request.metrics.scheduled_ts = time.monotonic()
             self.counts.prompt_tokens_cached += seq.computed
 
     def _take_slot(self, seq: Sequence, step: Step) -> None:
@@ -328,6 +333,7 @@ class Scheduler:
         if reason != "error":
             seq.grammar = None  # It may hold megabytes. One that failed is asked for its reason.
         request = seq.request
+        request.metrics.num_generation_tokens += len(seq.output)
         request.unfinished -= 1
         request.batch.unfinished -= 1
         if request.batch.unfinished == LARGE_BATCH:
@@ -338,6 +344,7 @@ class Scheduler:
         if not seq.prompt.sequences:
             seq.prompt.images = ()  # pixels are too large to wait for the garbage collector
         if request.finished:
+            request.metrics.finished_ts = time.monotonic()
             self._requests.pop(request, None)
 
     def end(self, request: Request, reason: str, detail: str | None = None) -> None:
@@ -354,6 +361,7 @@ class Scheduler:
                 seq.lease = None
                 seq.slot = None
             self.end(request, reason, detail)
+            request.unfinished = 0  # `finish` may have been cut off before it counted a sequence.
         self.running.clear()
         self.waiting.clear()
         self._requests.clear()
@@ -366,9 +374,23 @@ class Scheduler:
         self._preempt(list(self.running))
         self.pool.clear_cache()
 
+    def outdate_pages(self) -> None:
+        """For new weights. Sequences that have drawn tokens keep their pages, to themselves."""
+        starting = []
+        for seq in self.running:
+            if all(other.output and other.lease for other in _scheduled_together(seq)):
+                seq.is_stale = True
+                seq.prompt.leader = None
+            else:
+                starting.append(seq)
+        self._preempt(starting)
+        self.pool.clear_cache()
+
     def _preempt(self, sequences: list[Sequence]) -> None:
         for seq in reversed(sequences):
-            self.counts.preemptions += seq.lease is not None
+            if seq.lease:
+                self.counts.preemptions += 1
+                seq.request.metrics.num_preemptions += 1
             # Queued first: after an interrupt, `reset` must find it in one queue or the other.
             self.waiting[seq] = None
             self.waiting.move_to_end(seq, last=False)
@@ -383,6 +405,7 @@ class Scheduler:
         seq.slot = None
         seq.lease = None
         seq.computed = 0
+        seq.is_stale = False
         if seq.request.beams:
             seq.request.beams.forget_device_state()
         if lease is None:
@@ -392,8 +415,8 @@ class Scheduler:
         if prompt.leader is lease:
             # A sibling that holds the prompt takes over, so that later turns can still fork.
             others = self.running if prompt.sequences > 1 else ()
-            leases = (other.lease for other in others if other.prompt is prompt and other.lease)
-            prompt.leader = next(leases, None)
+            siblings = (other for other in others if other.prompt is prompt and not other.is_stale)
+            prompt.leader = next((other.lease for other in siblings if other.lease), None)
 
 
 def _scheduled_together(seq: Sequence) -> list[Sequence]:

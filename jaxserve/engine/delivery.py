@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
+from jaxserve.core.beams import Hypothesis
 from jaxserve.core.plan import NO_TOKEN_LEFT
 from jaxserve.core.request import Request, Sequence
 from jaxserve.outputs import (
+    BeamLogprobs,
     BeamSearchOutput,
     BeamSearchSequence,
     CompletionOutput,
+    Entry,
+    Logprob,
     Logprobs,
     RequestOutput,
+    WeightVersionSpan,
     table_width,
 )
 from jaxserve.sampling_params import RequestOutputKind
@@ -63,6 +70,7 @@ class Delivery:
             request.cached_tokens or 0,
             request.weight_version,
             self._logprobs_mode,
+            request.metrics,
         )
 
     def _prompt_scores(self) -> Logprobs | None:
@@ -114,6 +122,7 @@ class _Sample:
             logprobs,
             seq.finish_reason,
             _error_text(seq) if seq.finish_reason == "error" else seq.stop_reason,
+            _version_spans(seq) if self._ended else None,
         )
 
     def _decode(self, delta: bool) -> str:
@@ -138,6 +147,12 @@ class _Sample:
         self._cumulative_logprob += sum(new.tolist())
         token_text = self._codec.token_text if self._codec else None
         return Logprobs(seq.output[start:], table, token_text)
+
+
+def _version_spans(seq: Sequence) -> list[WeightVersionSpan]:
+    ends = [*seq.versions, len(seq.output)][1:]
+    spans = map(WeightVersionSpan, seq.versions.values(), seq.versions, ends)
+    return [span for span in spans if span.start < span.end]
 
 
 def _error_text(seq: Sequence) -> int | str | None:
@@ -168,8 +183,22 @@ def beam_output(request: Request, codec: Codec | None) -> BeamSearchOutput:
                 _feed(stream, request, beam.output, finish_reason)
                 text = stream.text
             tokens = prompt + beam.output
-            beams.append(BeamSearchSequence(tokens, text, beam.logprob, finish_reason, stop_reason))
+            logprobs = BeamLogprobs(partial(_beam_logprobs, beam, request.beam_steps))
+            beams.append(
+                BeamSearchSequence(tokens, text, beam.logprob, finish_reason, stop_reason, logprobs)
+            )
     return BeamSearchOutput(beams, prompt, request.cached_tokens or 0, request.weight_version)
+
+
+def _beam_logprobs(beam: Hypothesis, steps: list[tuple[list[int], list[float]]]) -> list[Entry]:
+    """Follows a beam back through its parents. A token's logprob is what it added to the total."""
+    totals = [beam.logprob]
+    parent = beam.parent
+    for parents, logprobs in reversed(steps[: len(beam.output) - 1]):
+        totals.append(logprobs[parent])
+        parent = parents[parent]
+    gains = np.diff(totals[::-1], prepend=0.0).tolist()
+    return [{token: Logprob(gain)} for token, gain in zip(beam.output, gains, strict=True)]
 
 
 def text_stream(codec: Codec, request: Request) -> TextStream:

@@ -1,4 +1,4 @@
-"""The step loop. One thread at a time may call an engine; only `prepare` is free of that."""
+"""The step loop. One thread at a time may call an engine; `prepare` and `read_stats` are free."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Engine:
     def __init__(self, config: EngineConfig) -> None:
         started = time.perf_counter()
         self.config = config
-        self.checkpoint = Checkpoint.open(config.model, config.revision)
+        self.checkpoint = Checkpoint.of(config)
         if config.load_format == "orbax" and not orbax_format.is_orbax(self.checkpoint.folder):
             raise ValueError(f"load_format='orbax' needs `jaxserve convert {config.model}` first")
         self.runner = Runner(config, self.checkpoint)
@@ -87,14 +87,13 @@ class Engine:
     def _load_codec(self) -> Codec | None:
         if self.config.skip_tokenizer_init:
             return None
-        checkpoint = self.checkpoint
+        config = self.config
+        name, folder = self.checkpoint.find_tokenizer(config.tokenizer, config.tokenizer_revision)
         # On a GPU, lowering the programs holds the GIL meanwhile.
         in_subprocess = self.runner.geometry.on_gpu
-        if self.config.tokenizer and self.config.tokenizer != self.config.model:
-            return Codec.load(self.config.tokenizer, in_subprocess=in_subprocess)
-        if checkpoint.hub_name:
-            return Codec.from_snapshot(checkpoint.hub_name, checkpoint.folder, in_subprocess)
-        return Codec.load(checkpoint.folder, in_subprocess=in_subprocess)
+        if name:
+            return Codec.from_snapshot(name, folder, in_subprocess)
+        return Codec.load(folder, in_subprocess=in_subprocess)
 
     def _log_ready(self, seconds: float) -> None:
         geometry = self.runner.geometry
@@ -135,6 +134,8 @@ class Engine:
         for request in requests:
             request.batch = batch
             request.weight_version = self.updates.version
+            for seq in request.sequences:
+                seq.versions[0] = self.updates.version
             self.scheduler.add(request)
 
     def abort(self, request: Request) -> None:
@@ -194,6 +195,10 @@ class Engine:
             self.recover()
             raise
 
+    @property
+    def must_recover(self) -> bool:
+        return self._failure is not None or bool(self.abandoned)
+
     def recover(self) -> None:
         """Cleans up after a failure or an interrupt. If this is cut short, the next call does."""
         if self._failure is None and self.abandoned:
@@ -242,6 +247,10 @@ class Engine:
 
     def stats(self) -> Stats:
         self.recover()
+        return self.read_stats()
+
+    def read_stats(self) -> Stats:
+        """Only reads counts and lengths, so any thread may call it."""
         scheduler = self.scheduler
         pool = scheduler.pool
         return Stats(
@@ -256,20 +265,23 @@ class Engine:
 
     # Memory and weights
 
-    def reset_prefix_cache(self) -> None:
-        self.guarded(self._clear_caches)
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> None:
+        if reset_running_requests:
+            self.between_steps(self.scheduler.forget_pages)
+        self.guarded(lambda: self.scheduler.pool.clear_cache())  # Recovery may replace the pool.
+        self.reset_encoder_cache()
 
-    def _clear_caches(self) -> None:
-        self.scheduler.pool.clear_cache()
-        self.runner.launcher.images.cache.clear()
+    def reset_encoder_cache(self) -> None:
+        self.guarded(lambda: self.runner.launcher.images.cache.clear())
 
     def sleep(self, level: int) -> None:
         self.recover()
         self.sleeper.sleep(level)
 
-    def wake_up(self, tags: Sequence[str] | None) -> None:
+    def wake_up(self, tags: Sequence[str] | None) -> bool:
         self.recover()
         self.sleeper.wake_up(tags)
+        return not self.readiness.asleep
 
     def load_weights(self, weights: Weights) -> int:
         return self.updates.load_weights(weights)
@@ -280,9 +292,12 @@ class Engine:
     def read_weights(self) -> dict[str, np.ndarray]:
         return self.updates.read_weights()
 
+    def settings_files(self) -> dict[str, bytes]:
+        return self.checkpoint.settings(self.config.tokenizer, self.config.tokenizer_revision)
+
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         folder = local_path("path", path)
-        files = self.checkpoint.settings(self.config.tokenizer)
+        files = self.settings_files()
         orbax_format.check_target(folder, files["config.json"])
         orbax_format.save(folder, files, self.read_weights())
 

@@ -1,7 +1,7 @@
 """An engine that is one rank of a group, each with its own process and its own device.
 
 No rank leads. All of them plan the same steps, because they were given the same requests and the
-scheduler never looks at a clock. This class checks that their calls match, and limits every wait.
+scheduler decides nothing by a clock. This class checks that their calls match, and limits waits.
 """
 
 from __future__ import annotations
@@ -45,7 +45,9 @@ class GroupEngine(Engine):
         self.config = config
         self.mesh = group_mesh(config)
         # Paths and card numbers may differ from host to host.
-        options = dataclasses.replace(config, model="-", tokenizer=None, devices=None)
+        options = dataclasses.replace(
+            config, model="-", tokenizer=None, download_dir=None, devices=None
+        )
         self._compare("start", (options, jax.__version__, self.mesh.local_devices[0].device_kind))
         if config.seed is None:
             seed = self.exchange("a seed", secrets.token_bytes(8))[0]
@@ -104,8 +106,7 @@ class GroupEngine(Engine):
         failure = None
         if self.mesh.devices[0].process_index == jax.process_index():
             try:
-                files = self.checkpoint.settings(self.config.tokenizer)
-                orbax_format.save(folder, files, weights)
+                orbax_format.save(folder, self.settings_files(), weights)
             except Exception as error:
                 failure = error
         answers = self.exchange("the checkpoint to be written", bytes([failure is not None]))

@@ -106,7 +106,8 @@ class Intake:
         # Equal prompts become one object, whose sequences then share pages as samples do.
         known: dict[tuple[bytes, int | None], Prompt] = {}
         checked = []
-        for index, read in enumerate(self._readers(prompts)):
+        limits = [rules_by_id[id(given)].params.truncate_prompt_tokens for given in params]
+        for index, read in enumerate(self._readers(prompts, limits)):
             stop_if_cancelled()
             rules = rules_by_id[id(params[index])]
             try:
@@ -253,9 +254,13 @@ class Intake:
 
     # Prompts
 
-    def _readers(self, prompts: Sequence[Any]) -> list[Callable[[], _Input]]:
+    def _readers(
+        self, prompts: Sequence[Any], limits: list[int | None]
+    ) -> list[Callable[[], _Input]]:
         """For each prompt, a call that returns it checked, or raises what is wrong with it."""
-        readers: list[Callable[[], _Input]] = [partial(self._read, given) for given in prompts]
+        readers: list[Callable[[], _Input]] = [
+            partial(self._read, given, limit) for given, limit in zip(prompts, limits, strict=True)
+        ]
         with_images = [
             index
             for index, given in enumerate(prompts)
@@ -268,27 +273,33 @@ class Intake:
                     readers[index] = pool.submit(readers[index]).result
         return readers
 
-    def _read(self, given: Any) -> _Input:
+    def _read(self, given: Any, limit: int | None) -> _Input:
+        """`limit` is the request's `truncate_prompt_tokens`."""
         fields = _prompt_fields(given)
         text = fields.get("prompt")
         ids = fields.get("prompt_token_ids")
         if ids is None:
             if text is None:
                 raise ValueError("a prompt needs prompt or prompt_token_ids")
-            ids = self.codec("a text prompt").encode_prompt("prompt", text)
+            ids = self.codec("a text prompt").encode_prompt("prompt", text, must_fit=not limit)
         if text is not None:
             text = check_text("prompt", text)
-        if isinstance(ids, Sequence) and not isinstance(ids, str | bytes):
+        if not limit and isinstance(ids, Sequence) and not isinstance(ids, str | bytes):
             self._check_fits(len(ids))  # before they are copied
         tokens = self.token_ids("prompt_token_ids", ids)
         if not len(tokens):
             raise ValueError("the prompt is empty; it needs at least one token")
         salt = check_salt(fields.get("cache_salt"))
         pictures = fields.get("multi_modal_data")
+        kinds = pictures.values() if isinstance(pictures, Mapping) else [pictures]
+        if limit:
+            if any(as_list("image", given) for given in kinds):
+                raise ValueError("truncate_prompt_tokens: it could cut an image; leave it out")
+            kept = self._geometry.max_model_len if limit == -1 else limit
+            tokens = tokens[-kept:].copy()
         if self._vision:
             options = fields.get("mm_processor_kwargs")
             return _Input(self._vision.build(tokens, pictures, options, salt), text)
-        kinds = pictures.values() if isinstance(pictures, Mapping) else [pictures]
         if any(as_list("image", given) for given in kinds):
             raise ValueError("multi_modal_data was given, but this model takes only text")
         _refuse_image_options(fields.get("mm_processor_kwargs"))

@@ -20,8 +20,8 @@ class SteppedRequests:
         return request_id in self._requests
 
     def add(self, delivery: Delivery) -> None:
-        self._requests[delivery.request_id] = delivery.request
         self._deliveries[delivery.request] = delivery
+        self._requests[delivery.request_id] = delivery.request
 
     def remove(self, request_id: str) -> Request:
         request = self._requests[request_id]
@@ -36,7 +36,8 @@ class SteppedRequests:
     def outputs(self, changed: list[Request]) -> list[RequestOutput]:
         """The outputs that are due after a step. Requests that have finished are forgotten."""
         if self._recheck:
-            everyone = self._deliveries.values()
+            # By id, since an interrupt in `remove` may have left a delivery behind.
+            everyone = [self._deliveries[request] for request in self._requests.values()]
             due = [each for each in everyone if each.request.finished or each.has_news()]
         else:
             due = [self._deliveries[request] for request in changed if request in self._deliveries]

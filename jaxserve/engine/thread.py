@@ -23,6 +23,7 @@ from jaxserve.engine.delivery import Delivery
 from jaxserve.engine.engine import Engine
 from jaxserve.engine.pacing import Pacer
 from jaxserve.engine.submission import Message, Output, Submission, send
+from jaxserve.engine.tally import Tally
 from jaxserve.errors import EngineDeadError, EngineError
 from jaxserve.outputs import Histogram
 
@@ -42,6 +43,7 @@ class _Reader:
     submission: Submission
     delivery: Delivery
     prompt_index: int
+    arrival: float
     since: float  # its arrival, then its latest token
     started: bool = False
     tokens: int = 0  # of its longest sample
@@ -53,12 +55,15 @@ class EngineThread:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.paused = False
+        self.draining: list[Future[None]] = []  # pauses that wait for the running requests
         self.error: str | None = None  # why it has stopped
         # Published after each step, for any thread to read.
         self.stats = engine.stats()
         self.first_token = Histogram()
         self.between_tokens = Histogram()
+        self.tally = Tally()
 
+        self._held: list[Submission] = []  # those that came while it was draining
         self._readers: dict[Request, _Reader] = {}
         # The streams that have undelivered tokens, by submission, longest wait first.
         self._due: dict[Submission, dict[Request, None]] = {}
@@ -96,7 +101,7 @@ class EngineThread:
             if self.error:
                 return
             self.error = reason
-            waiting = [self._current_call]
+            waiting = [self._current_call, *self.draining]
             while call := self._next_call(wait=False):
                 waiting.append(call.future)
             self._calls.put(None)  # wakes the thread if it is idle
@@ -115,31 +120,68 @@ class EngineThread:
     # On the engine's thread
 
     def add(self, submission: Submission, arrival: float) -> None:
-        self.engine.add(submission.requests)
+        if self.draining:
+            self.engine.readiness.check_ready()
+            self._held.append(submission)
+        else:
+            self.engine.add(submission.requests)
         for index, request in enumerate(submission.requests):
             delivery = self.engine.delivery(request, submission.id_of(request))
-            self._readers[request] = _Reader(submission, delivery, index, arrival)
+            self._readers[request] = _Reader(submission, delivery, index, arrival, arrival)
 
     def drop(self, submission: Submission) -> None:
         """Ends the requests of a reader that has gone."""
         self._due.pop(submission, None)
         for request in submission.requests:
-            if self._readers.pop(request, None):
+            reader = self._readers.pop(request, None)
+            if reader:
                 self.engine.abort(request)
+                self.tally.add(request, reader.arrival)
 
     def abort(self, request_ids: set[str]) -> None:
         for request, reader in self._readers.items():
             if reader.delivery.request_id in request_ids:
                 self.engine.abort(request)
 
-    def pause(self, abort: bool) -> None:
-        if abort and not self.paused:
+    def pause(self, mode: str, keeps_kv: bool, done: Future[None]) -> None:
+        """`done` is settled when the engine has stopped, which with "wait" takes further steps."""
+        self.engine.updates.keeps_kv = keeps_kv
+        if mode == "wait" and not self.paused:
+            self.draining.append(done)
+            return
+        if mode == "abort" and not self.paused:
             for request in self._readers:
                 self.engine.abort(request)
         self.paused = True
+        self._stop_draining()
+        _settle(done.set_result, None)
 
     def resume(self) -> None:
+        self.engine.updates.keeps_kv = False
         self.paused = False
+        self._stop_draining()
+
+    def _stop_draining(self) -> None:
+        """Answers those who wait for the running requests, and queues what was held back."""
+        cut_short = self.engine.scheduler.request_count > 0
+        held = self._held
+        self._held = []
+        for submission in held:
+            try:
+                self.engine.add([each for each in submission.requests if not each.finished])
+            except EngineError as error:  # It was put to sleep meanwhile.
+                self.drop(submission)
+                send([(submission, error)])
+        self.stats = self.engine.stats()
+
+        waiting = self.draining
+        self.draining = []
+        for done in waiting:
+            if cut_short:
+                reason = "another call paused or resumed the engine before its requests had ended"
+                _settle(done.set_exception, EngineError(reason))
+            else:
+                _settle(done.set_result, None)
 
     def _run(self) -> None:
         try:
@@ -147,6 +189,9 @@ class EngineThread:
                 self._run_calls()
                 if self.engine.busy and not self.paused and not self.error:
                     self._step()
+                if self.draining and not self.engine.busy:
+                    self.paused = True
+                    self._stop_draining()
                 if self.engine.readiness.dead:
                     self.abandon("the engine failed and could not be rebuilt")
         except BaseException as error:
@@ -226,10 +271,13 @@ class EngineThread:
         self._time_tokens(changed, now)
 
         messages = [self._message(request) for request in urgent + self._take_turns(now)]
-        for submission in send(messages, self._pacer.record):
-            self.drop(submission)
+        for request in dict.fromkeys(finished):
+            self.tally.add(request, self._readers[request].arrival)
+        orphans = send(messages, self._pacer.record)
         for request in finished:  # only now, so that a failure above still finds its reader
             self._readers.pop(request, None)
+        for submission in orphans:
+            self.drop(submission)
 
     def _time_tokens(self, changed: list[Request], now: float) -> None:
         waits = []

@@ -37,6 +37,7 @@ class Updates:
     readiness: Readiness
     between_steps: Callable[[Callable[[], None]], None]  # see `Engine.between_steps`
     version: int = 0
+    keeps_kv: bool = False  # whether running requests go on from what the old weights computed
     # The base model's values of the tensors that an adapter has changed.
     _unmerged: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     _adapter_is_partial: bool = False
@@ -164,11 +165,16 @@ class Updates:
         self.scheduler.reset("error", "an update of the weights failed")
 
     def _begin_version(self) -> None:
-        """Drops all that the old weights computed. Running requests are recomputed and go on."""
+        """No later request gets what the old weights computed. Running requests go on."""
         self.version += 1
-        self.scheduler.forget_pages()
+        if self.keeps_kv:
+            self.scheduler.outdate_pages()
+        else:
+            self.scheduler.forget_pages()
         self.runner.launcher.images.cache.clear()
         for request in self.scheduler.requests():
+            for seq in request.sequences:
+                seq.versions[len(seq.output)] = self.version
             prompt = request.prompt
             if prompt.scores and prompt.scores.blocks:
                 # It keeps the old weights' prompt logprobs. A new salt stops others sharing them.

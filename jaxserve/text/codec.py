@@ -47,7 +47,12 @@ class Codec:
     """A checkpoint's tokenizer. Ids that it lacks, as in a padded output layer, have no text."""
 
     def __init__(
-        self, pipeline: Tokenizer, vocabulary: Vocabulary, source: str, revision: str | None
+        self,
+        pipeline: Tokenizer,
+        vocabulary: Vocabulary,
+        source: str,
+        revision: str | None,
+        snapshot: Path | None = None,
     ) -> None:
         pipeline.no_truncation()
         pipeline.no_padding()
@@ -57,6 +62,7 @@ class Codec:
         self._vocabulary = vocabulary
         self._source = source
         self._revision = revision
+        self._snapshot = snapshot
 
         added = pipeline.get_added_tokens_decoder()
         self.size = max(pipeline.get_vocab_size(False), max(added, default=0) + 1)
@@ -89,12 +95,13 @@ class Codec:
     def from_snapshot(cls, hub_name: str, folder: Path, in_subprocess: bool = False) -> Codec:
         """By name, since transformers picks the class of some tokenizers by their hub name."""
         commit = folder.name
-        return cls(*load_vocabulary(hub_name, commit, in_subprocess, str(folder)), hub_name, commit)
+        pipeline, vocabulary = load_vocabulary(hub_name, commit, in_subprocess, str(folder))
+        return cls(pipeline, vocabulary, hub_name, commit, folder)
 
     @cached_property
     def tokenizer(self) -> Any:
         """The transformers tokenizer, for callers. Changing it does not change the engine."""
-        return load_transformers_tokenizer(self._source, self._revision)
+        return load_transformers_tokenizer(self._source, self._revision, self._snapshot)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         text = check_text("prompt", text)

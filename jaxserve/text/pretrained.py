@@ -61,20 +61,27 @@ def load_tokenizer(source: str, revision: str | None, folder: Path) -> Any:
     for name, fields in _FIELDS.items():
         read_json(folder / name, fields)  # transformers would take "false" for true
     try:
-        return _from_pretrained(source, revision)
+        return _from_pretrained(source, revision, _hub_cache(source, folder))
     except Exception:
         # transformers takes neither a byte order mark, nor a whole float in config.json.
         with tempfile.TemporaryDirectory() as copy:
             _write_plain_copy(folder, Path(copy))
-            return _from_pretrained(copy, None)
+            return _from_pretrained(copy, None, None)
 
 
-def _from_pretrained(source: str, revision: str | None) -> Any:
+def _hub_cache(source: str, folder: Path) -> Path | None:
+    """The hub keeps a snapshot in <cache>/<repository>/snapshots/<commit>."""
+    is_snapshot = folder.parent.name == "snapshots" and not Path(source).is_dir()
+    return folder.parents[2] if is_snapshot else None
+
+
+def _from_pretrained(source: str, revision: str | None, cache: Path | None) -> Any:
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(
         source,
         revision=revision,
+        cache_dir=cache,
         trust_remote_code=False,
         local_files_only=True,
         # With mistral_common installed, a tekken.json would give a class that has no pipeline.

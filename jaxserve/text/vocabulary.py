@@ -37,8 +37,8 @@ class Vocabulary:
     split_special_tokens: bool
 
 
-def load_transformers_tokenizer(source: str, revision: str | None) -> Any:
-    return load_tokenizer(source, revision, _folder(source, revision))
+def load_transformers_tokenizer(source: str, revision: str | None, snapshot: Path | None) -> Any:
+    return load_tokenizer(source, revision, snapshot or _folder(source, revision))
 
 
 def load_vocabulary(

@@ -1,6 +1,7 @@
 """A Hugging Face checkpoint, on the hub or in a folder."""
 
-from collections.abc import Callable, Iterable, Iterator
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,13 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from jaxserve.config import EngineConfig
 from jaxserve.files import TOKENIZER_FILES, local_path
 from jaxserve.models.families import read_config
 from jaxserve.models.spec import ModelConfig
 from jaxserve.models.weights import hub, orbax_format
 from jaxserve.models.weights.generation import read_generation_config, sampling_defaults
+from jaxserve.models.weights.overrides import overridden
 from jaxserve.progress import ProgressBar
 from jaxserve.settings_files import dict_of, naming, read_json, string
 
@@ -43,19 +46,33 @@ class Checkpoint:
     config: ModelConfig
     sampling_defaults: dict[str, Any]  # under the names that `SamplingParams` uses
     hub_name: str | None = None
+    access: hub.Access = hub.DEFAULT_ACCESS
+    overrides: Mapping[str, Any] | None = None  # of config.json
 
     @classmethod
-    def open(cls, model: str | Path, revision: str | None = None) -> "Checkpoint":
+    def of(cls, config: EngineConfig) -> "Checkpoint":
+        """The checkpoint that an engine's options name."""
+        access = hub.Access(config.download_dir, config.hf_token)
+        return cls.open(config.model, config.revision, access, config.hf_overrides)
+
+    @classmethod
+    def open(
+        cls,
+        model: str | Path,
+        revision: str | None = None,
+        access: hub.Access = hub.DEFAULT_ACCESS,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> "Checkpoint":
         """Find a model and read its settings. The weights are not fetched until they are read."""
         folder = local_path("model", model)
         hub_name = None
         if not folder.is_dir():
             if isinstance(model, Path) or folder.exists() or model.startswith(("/", ".", "~")):
                 raise ValueError(f"model={str(model)!r} is not a folder; give a folder or hub name")
-            folder = hub.download(model, revision, _SMALL_FILES, quiet=True)
+            folder = hub.download(model, revision, _SMALL_FILES, quiet=True, access=access)
             hub_name = model
-        elif revision is not None:
-            raise ValueError(f"revision={revision!r} needs a hub name, but {folder} is a folder")
+        else:
+            _refuse_revision("revision", revision, folder)
         config_file = folder / "config.json"
         if not config_file.is_file():
             is_adapter = (folder / "adapter_config.json").is_file()
@@ -65,10 +82,10 @@ class Checkpoint:
             )
 
         generation = read_generation_config(folder / "generation_config.json")
-        settings = read_json(config_file)
-        with naming(config_file):
+        settings = overridden(read_json(config_file), overrides or {})
+        with naming(f"{config_file} with hf_overrides" if overrides else config_file):
             config = read_config(settings, generation)
-        return cls(folder, config, sampling_defaults(generation), hub_name)
+        return cls(folder, config, sampling_defaults(generation), hub_name, access, overrides)
 
     def tensors(self, needs_values: NeedsValues = _always) -> Iterator[tuple[str, np.ndarray]]:
         """Each stored tensor with its name, read from disk only when its turn comes."""
@@ -85,19 +102,30 @@ class Checkpoint:
                     yield name, tensor
                     bar.update(tensor.nbytes)
 
-    def settings(self, tokenizer: str | None = None) -> dict[str, bytes]:
+    def settings(
+        self, tokenizer: str | None = None, tokenizer_revision: str | None = None
+    ) -> dict[str, bytes]:
         """The files that go with the weights, by name. The tokenizer's may come from elsewhere."""
         model_files = _read_files(self.folder, _MODEL_SETTINGS)
-        tokenizer_files = _read_files(self._tokenizer_folder(tokenizer), TOKENIZER_FILES)
-        return model_files | tokenizer_files
+        if self.overrides:
+            settings = overridden(read_json(self.folder / "config.json"), self.overrides)
+            model_files["config.json"] = json.dumps(settings, indent=2).encode()
+        _, folder = self.find_tokenizer(tokenizer, tokenizer_revision)
+        return model_files | _read_files(folder, TOKENIZER_FILES)
 
-    def _tokenizer_folder(self, tokenizer: str | None) -> Path:
-        if tokenizer is None or tokenizer == self.hub_name:
-            return self.folder
-        folder = local_path("tokenizer", tokenizer)
-        if folder.is_dir():
-            return folder
-        return hub.download(tokenizer, None, TOKENIZER_FILES, quiet=True, field="tokenizer")
+    def find_tokenizer(
+        self, tokenizer: str | None, revision: str | None
+    ) -> tuple[str | None, Path]:
+        """The tokenizer's name, if it is on the hub, and the folder that has its files."""
+        name = tokenizer or self.hub_name
+        if name == self.hub_name and name and not revision:
+            return name, self.folder
+        folder = local_path("tokenizer", name) if name else self.folder
+        if not name or folder.is_dir():
+            _refuse_revision("tokenizer_revision", revision, folder)
+            return None, folder
+        patterns = [*TOKENIZER_FILES, "config.json"]
+        return name, hub.download(name, revision, patterns, True, "tokenizer", self.access)
 
     def _weight_files(self) -> list[Path]:
         names = [_WEIGHTS]
@@ -118,7 +146,12 @@ class Checkpoint:
     def _fetch(self, patterns: list[str]) -> None:
         if self.hub_name:
             # A snapshot's folder is named after its commit, so the weights match the config.
-            hub.download(self.hub_name, self.folder.name, patterns, quiet=False)
+            hub.download(self.hub_name, self.folder.name, patterns, False, access=self.access)
+
+
+def _refuse_revision(field: str, revision: str | None, folder: Path) -> None:
+    if revision not in (None, "main"):  # Programs pass "main" when they were given none.
+        raise ValueError(f"{field}={revision!r} needs a hub name, but {folder} is a folder")
 
 
 def read_tensors(

@@ -2,12 +2,24 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from jaxserve.progress import ProgressBar
 
 log = logging.getLogger("jaxserve")
+
+
+@dataclass(frozen=True)
+class Access:
+    """Where files are kept, and who asks for them. None leaves it to the hub's own settings."""
+
+    cache_dir: str | None = None
+    token: str | None = field(default=None, repr=False)
+
+
+DEFAULT_ACCESS = Access()
 
 
 class _NoBar(ProgressBar):
@@ -19,7 +31,12 @@ class _NoBar(ProgressBar):
 
 
 def download(
-    name: str, revision: str | None, patterns: Sequence[str], quiet: bool, field: str = "model"
+    name: str,
+    revision: str | None,
+    patterns: Sequence[str],
+    quiet: bool,
+    field: str = "model",
+    access: Access = DEFAULT_ACCESS,
 ) -> Path:
     """The snapshot's folder. Offline it may lack files, so check for those that are needed."""
     from huggingface_hub import snapshot_download
@@ -28,6 +45,8 @@ def download(
         folder = snapshot_download(
             name,
             revision=revision,
+            cache_dir=access.cache_dir,
+            token=access.token,
             allow_patterns=list(patterns),
             ignore_patterns="*/*.json",  # Named chat templates do lie in a folder.
             tqdm_class=_NoBar if quiet else None,

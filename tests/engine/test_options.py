@@ -45,7 +45,7 @@ def copy(tiny_checkpoint, tmp_path):
         (dict(devices=[[0]]), "devices"),
         (dict(devices=np.arange(2)), "devices"),
         (dict(devices=[99]), "devices"),
-        (dict(revision="main"), "revision"),
+        (dict(revision="v1"), "revision"),
         (dict(attention_kernel="hopper"), "hopper"),
         (dict(max_model_len=193), "192 tokens, fewer than max_model_len=193"),
     ],

@@ -114,8 +114,8 @@ def test_a_wrong_model_argument_is_explained(folder):
     for model in (folder / "absent", "./absent", "not/a/hub/name"):
         with pytest.raises(ValueError, match="is not a folder"):
             Checkpoint.open(model)
-    with pytest.raises(ValueError, match="revision='main'"):
-        Checkpoint.open(folder, revision="main")
+    with pytest.raises(ValueError, match="revision='v1'"):
+        Checkpoint.open(folder, revision="v1")
 
 
 def test_named_chat_templates_are_fetched_and_other_folders_are_not(folder, monkeypatch):

@@ -7,7 +7,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer, processors
 
+from jaxserve import Stats
 from jaxserve.cli import main
+from jaxserve.server.activity import ActivityLog
 from tests.server.harness import (
     HEADERS,
     KEY,
@@ -45,6 +47,36 @@ def test_equal_request_ids_are_separate_requests(tight):
     assert added_up(read(stays)[1]) == alone["choices"]
 
 
+def test_a_refusal_is_logged_without_the_requests_text(tight):
+    assert tight.ask("/v1/completions", dict(prompt="a", stop=["private" * 200]))[0] == 400
+    assert tight.ask("/v1/models", headers={})[0] == 401
+    *_, bad_stop, no_key = tight.log.read_text().splitlines()
+    assert "'/v1/completions' with 400: 'stop must be" in bad_stop and "private" not in bad_stop
+    assert "'/v1/models' with 401" in no_key
+
+
+def test_the_periodic_line_has_the_rates_of_an_interval_with_work(caplog):
+    idle = Stats(0, 0, 0, 0, 8, 0, 0, 100, 100, 100, steps=5)
+    busy = Stats(3, 2, 1, 4, 8, 1, 0, 400, 200, 600, steps=9)
+    activity = ActivityLog(idle, now=0)
+    assert not activity.is_due(9) and activity.is_due(10)
+    with caplog.at_level("INFO", "jaxserve"):
+        activity.write(idle, now=10)
+        activity.write(busy, now=20)
+    assert caplog.messages == [
+        "Prompts: 40.0 tokens/s, 25% from the cache. Generation: 50.0 tokens/s. "
+        "Running: 2, waiting: 1, preempted: 1. KV pages: 50% in use."
+    ]
+
+
+def test_a_long_prompt_can_be_truncated(tight):
+    body = dict(prompt="word " * 200, truncate_prompt_tokens=9, max_tokens=2, ignore_eos=True)
+    reply = tight.ok("/v1/completions", **body)
+    assert reply["usage"]["prompt_tokens"] == 9
+    assert reply["choices"][0]["weight_versions"] == [dict(version=0, start=0, end=2)]
+    assert tight.ask("/v1/completions", body | {"echo": True})[0] == 400
+
+
 def test_metrics_count_tokens_and_waits(tight):
     before = tight.metrics()
     tight.ok("/v1/completions", prompt=[9, 8, 7], max_tokens=5, ignore_eos=True)
@@ -53,6 +85,12 @@ def test_metrics_count_tokens_and_waits(tight):
     assert grown["time_to_first_token_seconds_count"] == 1
     assert grown["inter_token_latency_seconds_count"] == 4
     assert grown["inter_token_latency_seconds_sum"] > 0
+    assert grown['request_success_total{finished_reason="length"}'] == 1
+    assert (grown["prompt_tokens_total"], grown["request_generation_tokens_sum"]) == (3, 5)
+    assert grown['request_generation_tokens_bucket{le="5.0"}'] == 1
+    assert grown['request_generation_tokens_bucket{le="2.0"}'] == 0
+    parts = [grown[f"request_{part}_time_seconds_sum"] for part in ("queue", "prefill", "decode")]
+    assert min(parts) > 0 and sum(parts) < grown["e2e_request_latency_seconds_sum"]
     kinds = {family.type for family in text_string_to_metric_families(tight.ok("/metrics"))}
     assert kinds == {"gauge", "counter", "histogram"}
 

@@ -122,7 +122,7 @@ def test_refusals_change_nothing(server, old, new):
         ("/sleep?level=3", b"", HEADERS, 400, "level"),
         ("/sleep?mode=wait", b"", HEADERS, 400, "mode: not supported"),
         ("/wake_up?tags=all", b"", HEADERS, 400, "tags"),
-        ("/pause?mode=wait", b"", HEADERS, 400, "mode"),
+        ("/pause?mode=later", b"", HEADERS, 400, "mode"),
         ("/pause", b'{"mode": "keep"}', HEADERS, 400, "query string"),
         ("/sleep", b"", {}, 401, "key"),
         ("/sleep", b"", HEADERS | {"Origin": "null"}, 403, "browsers"),
