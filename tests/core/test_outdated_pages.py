@@ -3,7 +3,7 @@
 from hypothesis import settings
 from hypothesis.stateful import invariant, rule
 
-from tests.core import test_stateful
+from tests.core import fake, test_stateful
 
 
 class Machine(test_stateful.Machine):
@@ -27,3 +27,17 @@ class Machine(test_stateful.Machine):
 
 TestOutdatedPages = Machine.TestCase
 TestOutdatedPages.settings = settings(test_stateful.TestPagesAndScheduler.settings)
+
+
+def test_later_samples_of_a_prompt_do_not_fork_an_outdated_one():
+    engine = fake.FakeEngine()
+    prompt = engine.prompt([1] * 10)
+    (old,) = engine.add(prompt, 40, stop_ids=()).sequences
+    engine.step(overlap=False)
+    engine.scheduler.outdate_pages()
+    for _ in range(2):  # The first leads the prompt anew, and has no heir when it ends.
+        later = engine.add(prompt, 2, stop_ids=())
+        engine.step(overlap=False)
+        assert set(old.lease.pages).isdisjoint(later.sequences[0].lease.pages)
+        while not later.finished:
+            engine.step(overlap=False)
