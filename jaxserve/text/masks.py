@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 # Once a step's masks have taken this long, the rest are computed one at a time, and timed.
-SLOW_STEP_SECONDS = 0.5
+SLOW_STEP_SECONDS = 0.25
 MASK_SECONDS = 0.01  # of CPU time; a usual mask takes a hundredth of this
 OVERRUN_SECONDS = 0.25  # by which a grammar's masks may pass that in one step, all together
 
