@@ -10,6 +10,7 @@ from jaxserve.engine_args import AsyncEngineArgs, EngineArgs
 from jaxserve.errors import EngineAsleepError, EngineDeadError, EngineError
 from jaxserve.flags import FlexibleArgumentParser
 from jaxserve.inputs import TextPrompt, TokensPrompt
+from jaxserve.lora.request import LoRARequest
 from jaxserve.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -19,6 +20,7 @@ from jaxserve.outputs import (
     Logprobs,
     RequestMetrics,
     RequestOutput,
+    SamplingMask,
     Stats,
     WeightVersionSpan,
 )
@@ -51,11 +53,13 @@ __all__ = [
     "EngineError",
     "FlexibleArgumentParser",
     "LLMEngine",
+    "LoRARequest",
     "Logprob",
     "Logprobs",
     "RequestMetrics",
     "RequestOutput",
     "RequestOutputKind",
+    "SamplingMask",
     "SamplingParams",
     "Stats",
     "StructuredOutputsParams",

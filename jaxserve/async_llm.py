@@ -15,12 +15,14 @@ from typing import Any, Self, TypeVar
 from jaxserve.config import EngineConfig
 from jaxserve.engine.engine import Engine
 from jaxserve.engine.info import EngineInfo
+from jaxserve.engine.loras import LoRARequests
 from jaxserve.engine.offload import off_loop
 from jaxserve.engine.submission import Submission
 from jaxserve.engine.thread import EngineThread
 from jaxserve.engine.updates import Adapter, Weights
 from jaxserve.engine_args import EngineArgs
 from jaxserve.errors import EngineDeadError
+from jaxserve.lora.request import LoRARequest
 from jaxserve.outputs import BeamSearchOutput, Metrics, RequestOutput, Stats
 from jaxserve.sampling_params import (
     BeamSearchParams,
@@ -59,6 +61,7 @@ class AsyncLLM(EngineInfo):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         delta: bool = False,
         **vllm_options: Any,
     ) -> AsyncIterator[RequestOutput]:
@@ -74,16 +77,20 @@ class AsyncLLM(EngineInfo):
         if delta and params.output_kind == RequestOutputKind.FINAL_ONLY:
             raise ValueError("delta=True contradicts output_kind=FINAL_ONLY; give one of them")
         kind = RequestOutputKind.DELTA if delta else None
-        with await self._submit([prompt], params, kind, request_id) as outputs:
+        with await self._submit([prompt], params, kind, request_id, [lora_request]) as outputs:
             async for _, output in outputs:
                 yield output
 
     async def beam_search(
-        self, prompt: str | Mapping[str, Any], params: BeamSearchParams
+        self,
+        prompt: str | Mapping[str, Any],
+        params: BeamSearchParams,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> BeamSearchOutput:
         if not isinstance(params, BeamSearchParams):
             raise ValueError(f"params must be a BeamSearchParams; got {params!r}")
-        with await self.submit([prompt], params) as outputs:
+        with await self.submit([prompt], params, lora_request=[lora_request]) as outputs:
             _, output = await anext(outputs)
             return output
 
@@ -92,6 +99,8 @@ class AsyncLLM(EngineInfo):
         prompts: Sequence[str | Mapping[str, Any]],
         params: SamplingParams | BeamSearchParams,
         request_id: str | None = None,
+        *,
+        lora_request: LoRARequests = None,
     ) -> Submission:
         """Queues all the prompts or, with an error, none. Equal prompts are computed once.
 
@@ -103,7 +112,7 @@ class AsyncLLM(EngineInfo):
         if not isinstance(params, SamplingParams | BeamSearchParams):
             given = reprlib.repr(params)
             raise ValueError(f"params must be a SamplingParams or a BeamSearchParams; got {given}")
-        return await self._submit(prompts, params, None, request_id)
+        return await self._submit(prompts, params, None, request_id, lora_request)
 
     async def chat_prompt(
         self, messages: Sequence[Mapping[str, Any]], **options: Any
@@ -117,7 +126,7 @@ class AsyncLLM(EngineInfo):
     async def tokenize(self, prompt: str | Mapping[str, Any]) -> list[int]:
         """The ids that the model would read, with each image's placeholder expanded."""
         # With a seed of its own, it leaves the engine's sequence of seeds alone.
-        params = SamplingParams(seed=0)
+        params = SamplingParams(seed=0, temperature=0)
         (request,) = await off_loop(self._engine.prepare, [prompt], [params])
         return request.prompt.tokens.tolist()
 
@@ -153,6 +162,17 @@ class AsyncLLM(EngineInfo):
 
     async def merge_lora(self, adapter: Adapter, config: Any = None) -> int:
         return await self._call(lambda engine: engine.merge_lora(adapter, config))
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """As on `LLMEngine`, like the next two. Steps go on while the files are read."""
+        await off_loop(self._engine.loras.add, lora_request)
+        return True
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        return await off_loop(self._engine.loras.remove, lora_id)
+
+    async def list_loras(self) -> set[int]:
+        return await off_loop(self._engine.loras.ids)
 
     async def pause_generation(self, mode: str = "abort", clear_cache: bool = True) -> None:
         """Stops stepping, and has new requests wait. Those under way go by `mode`.
@@ -232,12 +252,13 @@ class AsyncLLM(EngineInfo):
         params: SamplingParams | BeamSearchParams,
         kind: RequestOutputKind | None,
         label: str | None,
+        lora_request: LoRARequests,
     ) -> Submission:
         """Returns once the engine has taken the prompts. A `kind` replaces that of the params."""
         arrival = time.monotonic()
         await self.check_health()
         each = [params] * len(prompts)
-        requests = await off_loop(self._engine.prepare, prompts, each, kind)
+        requests = await off_loop(self._engine.prepare, prompts, each, kind, lora_request)
         thread = self._thread
 
         def drop(submission: Submission) -> None:

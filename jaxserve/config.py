@@ -31,6 +31,9 @@ _RANGES = {
     "seed": (-(2**63), 2**64 - 1),
     "decode_steps": (1, 64),
     "max_logprobs": (0, 1024),
+    "max_loras": (1, 64),
+    "max_lora_rank": (1, 512),
+    "max_cpu_loras": (1, 2**20),
     "max_image_pixels": (1, 2**31),
     "tensor_parallel_size": (1, 1024),
     "distributed_port": (1, 65535),
@@ -93,6 +96,11 @@ class EngineConfig:
     download_dir: str | None = _option(None, "where hub files are kept, if not the hub's cache")
     hf_token: str | None = _option(None, "for the hub, in place of HF_TOKEN", secret=True)
     hf_overrides: Mapping[str, Any] | None = _option(None, "values that replace config.json's")
+    return_sampling_mask: bool = _option(False, "give the ids that each token was drawn from")
+    enable_lora: bool = _option(False, "take LoRA adapters with requests, without merging them")
+    max_loras: int = _option(1, "most adapters on the device, and so in one batch")
+    max_lora_rank: int = _option(16, "highest rank of an adapter")
+    max_cpu_loras: int | None = _option(None, "adapters kept on the host: max_loras unless given")
 
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> EngineConfig:

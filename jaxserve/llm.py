@@ -11,6 +11,7 @@ from jaxserve.config import EngineConfig
 from jaxserve.core.request import Request
 from jaxserve.engine.controls import EngineControls, build_engine
 from jaxserve.engine.lock import EngineLock
+from jaxserve.engine.loras import LoRARequests
 from jaxserve.engine.scoring import Tokens, continuation_prompts, continuation_score
 from jaxserve.engine.stepping import SteppedRequests
 from jaxserve.engine.updates import Adapter
@@ -46,6 +47,8 @@ class LLM(EngineControls):
         prompts: PromptType | Sequence[PromptType],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
+        *,
+        lora_request: LoRARequests = None,
         **vllm_options: Any,
     ) -> list[RequestOutput]:
         """Completes each prompt, with one params object for all or one each. Order is kept."""
@@ -55,7 +58,7 @@ class LLM(EngineControls):
         each = list(params) if isinstance(params, list | tuple) else [params] * len(prompts)
         if any(isinstance(one, BeamSearchParams) for one in each):
             raise ValueError("sampling_params is a BeamSearchParams; call beam_search with it")
-        return self._run(self._engine.prepare(prompts, each), use_tqdm)
+        return self._run(self._engine.prepare(prompts, each, lora_request=lora_request), use_tqdm)
 
     def chat(
         self,
@@ -63,6 +66,7 @@ class LLM(EngineControls):
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
         *,
+        lora_request: LoRARequests = None,
         tools: list[dict[str, Any]] | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
@@ -91,21 +95,29 @@ class LLM(EngineControls):
                 mm_processor_kwargs=mm_processor_kwargs,
             )
             prompts.append(prompt)
-        return self.generate(prompts, params, use_tqdm)
+        return self.generate(prompts, params, use_tqdm, lora_request=lora_request)
 
     def beam_search(
         self,
         prompts: PromptType | Sequence[PromptType],
         params: BeamSearchParams,
         use_tqdm: bool = False,
+        *,
+        lora_request: LoRARequests = None,
     ) -> list[BeamSearchOutput]:
         if not isinstance(params, BeamSearchParams):
             raise ValueError(f"params must be a BeamSearchParams, not {type(params).__name__}")
         prompts = _listed("prompts", prompts)
-        return self._run(self._engine.prepare(prompts, [params] * len(prompts)), use_tqdm)
+        each = [params] * len(prompts)
+        return self._run(self._engine.prepare(prompts, each, lora_request=lora_request), use_tqdm)
 
     def score_continuations(
-        self, contexts: Sequence[Tokens], continuations: Sequence[Tokens], use_tqdm: bool = True
+        self,
+        contexts: Sequence[Tokens],
+        continuations: Sequence[Tokens],
+        use_tqdm: bool = True,
+        *,
+        lora_request: LoRARequests = None,
     ) -> list[ContinuationScore]:
         """Scores each continuation after its context. Both may be text or token ids.
 
@@ -113,7 +125,7 @@ class LLM(EngineControls):
         """
         prompts, starts = continuation_prompts(self._engine.intake, contexts, continuations)
         params = SamplingParams(max_tokens=0, prompt_logprobs=0, temperature=0, detokenize=False)
-        outputs = self.generate(prompts, params, use_tqdm)
+        outputs = self.generate(prompts, params, use_tqdm, lora_request=lora_request)
         return [continuation_score(*pair) for pair in zip(outputs, starts, strict=True)]
 
     def _run(self, requests: list[Request], use_tqdm: bool) -> list[Any]:

@@ -13,6 +13,7 @@ from jaxserve.engine.lock import EngineLock
 from jaxserve.engine.stepping import SteppedRequests
 from jaxserve.engine_args import EngineArgs
 from jaxserve.inputs import PromptType
+from jaxserve.lora.request import LoRARequest
 from jaxserve.outputs import RequestOutput
 from jaxserve.sampling_params import SamplingParams, with_call_options
 
@@ -39,7 +40,13 @@ class LLMEngine(EngineControls):
         return _PathToWeights(self)
 
     def add_request(
-        self, request_id: str, prompt: PromptType, params: SamplingParams, **vllm_options: Any
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams,
+        *,
+        lora_request: LoRARequest | None = None,
+        **vllm_options: Any,
     ) -> str:
         """Queues a prompt, and returns its id. `params.output_kind` says what `step` gives."""
         if self._engine.config.spans_processes:
@@ -52,7 +59,7 @@ class LLMEngine(EngineControls):
         if not isinstance(params, SamplingParams):
             raise ValueError(f"params must be a SamplingParams; got {reprlib.repr(params)}")
         params = with_call_options(params, vllm_options)
-        (request,) = self._engine.prepare([prompt], [params], output_kind=None)
+        (request,) = self._engine.prepare([prompt], [params], None, [lora_request])
         with self._lock.held():
             if request_id in self._stepped:
                 raise ValueError(
@@ -94,6 +101,19 @@ class LLMEngine(EngineControls):
             for request_id in names:
                 if request_id in self._stepped:
                     self._engine.abort(self._stepped.remove(request_id))
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Reads and checks an adapter now, rather than at its first request. Returns True."""
+        self._engine.loras.add(lora_request)
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        """Forgets an adapter, and says whether it was kept. Its requests run to their end."""
+        return self._engine.loras.remove(lora_id)
+
+    def list_loras(self) -> set[int]:
+        """The ids of the adapters that the host keeps."""
+        return self._engine.loras.ids()
 
     def has_unfinished_requests(self) -> bool:
         return len(self._stepped) > 0

@@ -10,6 +10,8 @@ from typing import Any, ClassVar, NamedTuple, overload
 
 import numpy as np
 
+from jaxserve.lora.request import LoRARequest
+
 
 @dataclass
 class Logprob:
@@ -188,6 +190,13 @@ class RequestMetrics:
 
 
 @dataclass
+class SamplingMask:
+    """For each token of a sample, the ids that it was drawn from, in ascending order."""
+
+    token_ids: list[list[int]]
+
+
+@dataclass
 class CompletionOutput:
     """One sample. `finish_reason` is "stop", "length", "abort", "error", or None while running.
 
@@ -202,6 +211,7 @@ class CompletionOutput:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     weight_versions: list[WeightVersionSpan] | None = field(default=None, compare=False)  # at end
+    sampling_mask: SamplingMask | None = None  # with `return_sampling_mask`, unless greedy
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -219,6 +229,7 @@ class RequestOutput:
     weight_version: int = 0
     logprobs_mode: str = "raw_logprobs"
     metrics: RequestMetrics | None = field(default=None, compare=False)
+    lora_request: LoRARequest | None = None
 
 
 @dataclass

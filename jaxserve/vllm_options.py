@@ -22,7 +22,6 @@ class Foreign(NamedTuple):
     advice: str = ""  # for the others
 
 
-_ADAPTERS = "merge one adapter at a time with merge_lora"
 _SERVER_FLAG = "it is a flag of `jaxserve serve`"
 
 ENGINE: dict[str, Foreign] = {
@@ -40,10 +39,9 @@ ENGINE: dict[str, Foreign] = {
     "compilation_config": Foreign(dict),
     "use_tqdm_on_load": Foreign(bool),
     "model_impl": Foreign(str, ("auto", "vllm", "transformers"), "the models are jaxserve's own"),
-    "enable_lora": Foreign(bool, (False,), _ADAPTERS),
-    "max_loras": Foreign(int),
-    "max_lora_rank": Foreign(int),
-    "return_sampling_mask": Foreign(bool, (False,), "outputs have no sampling masks"),
+    "fully_sharded_loras": Foreign(bool),
+    "lora_dtype": Foreign(str, ("auto",), "adapters have the model's dtype"),
+    "enable_tower_connector_lora": Foreign(bool, (False,), "use merge_lora"),
     "enable_return_routed_experts": Foreign(bool, (False,), "outputs have no routed experts"),
     "quantization": Foreign(str, (), "choose a dtype"),
     "kv_cache_dtype": Foreign(str, ("auto",), "keys and values have the model's dtype"),
@@ -85,7 +83,6 @@ SAMPLING: dict[str, Foreign] = {
 
 # Of `generate`, `chat` and `add_request`.
 CALL: dict[str, Foreign] = {
-    "lora_request": Foreign(dict, (), _ADAPTERS),
     "priority": Foreign(int, (0,), "requests are served in order of arrival"),
     "arrival_time": Foreign(float, (), "a request arrives when it is added"),
     "trace_headers": Foreign(dict, ({},), "there is no tracing"),

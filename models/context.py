@@ -46,3 +46,4 @@ class Context:
     rotations: dict[RopeConfig, Rotation] | None = None  # from `Decoder.rotations`
     attend: Attend | None = None
     images: ImageFeatures | None = None
+    adapters: jax.Array | None = None  # [tokens, adapters] bool: the LoRA that each token uses

@@ -38,6 +38,10 @@ class Layer(nnx.Module):
         self.mixer_result_norm = norm("post_attention_layernorm", after) if after else None
         self.mlp_result_norm = norm("post_feedforward_layernorm", after) if after else None
 
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return self.mixer.qkv, self.mixer.output, self.mlp.gate_up, self.mlp.down
+
     def __call__(self, x: jax.Array, cache: Cache, context: Context) -> tuple[jax.Array, Cache]:
         x, cache = self.mix(x, cache, context)
         return self.feed_forward(x, context), cache

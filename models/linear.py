@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ class Linear(nnx.Module):
         self.weight = weight
         self.bias = bias
         self.splits_inputs = splits_inputs
+        self.factors: Any = nnx.data(None)  # of unmerged LoRA adapters; see `AdapterLayout`
 
     @classmethod
     def stored(
@@ -74,7 +76,11 @@ class Linear(nnx.Module):
         residual: jax.Array | None = None,  # [rows, outputs], added last
         dtype: DTypeLike | None = None,  # of the result, if not that of x
     ) -> jax.Array:  # [rows, outputs]
-        return context.backend.linear(
+        product: Callable[..., jax.Array] = context.backend.linear
+        if self.factors is not None:
+            assert context.adapters is not None
+            product = partial(context.backend.adapted_linear, self.factors, context.adapters)
+        return product(
             x,
             self.weight.get_value(),
             None if self.bias is None else self.bias.get_value(),

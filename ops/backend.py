@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxserve.ops.collectives import shard_start, sum_shards
 from jaxserve.ops.linear import xla
 from jaxserve.ops.linear.blocks import Blocks, Shape, choose_blocks
+from jaxserve.ops.linear.low_rank import Factors, shrink
 from jaxserve.ops.norm import Norm, rms_norm
 
 # Fastest first. Each is a module of `ops.attention`.
@@ -75,16 +76,71 @@ class Backend:
             y = _product(x, weight, blocks, norm)
         else:
             y = xla.product(x if norm is None else rms_norm(x, norm), weight, dtype)
-        if all_reduce:
-            y = sum_shards(y)
-        if bias is not None:
-            y += bias.reshape(-1)
-        if gated:
-            y = xla.gate(y)
-        return y if residual is None else residual + y
+        return _finish(y, bias, gated, residual, all_reduce)
+
+    def adapted_linear(
+        self,
+        factors: Factors,
+        uses: jax.Array,  # [rows, adapters] bool
+        x: jax.Array,
+        weight: jax.Array,
+        bias: jax.Array | None = None,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        residual: jax.Array | None = None,
+        all_reduce: bool = False,
+        dtype: DTypeLike | None = None,
+    ) -> jax.Array:
+        """`linear`, with each row's LoRA adapter added to the weight.
+
+        The adapters read the normed x, so the norm is never fused.
+        """
+        assert dtype is None
+        if norm is not None:
+            x = rms_norm(x, norm)
+        shrunk = shrink(x, factors.a, uses)
+        rows, inputs = x.shape
+        is_fusable = not (all_reduce or (gated and bias is not None))
+        if self.kernel == "hopper" and rows > 1 and is_fusable:
+            outputs = math.prod(weight.shape[1 if gated else 0 : -1])
+            shape = Shape(rows, inputs, outputs, halves=2 if gated else 1)
+            blocks = choose_blocks(shape, self.multiprocessors, may_fuse_norm=False)
+            if blocks is not None and blocks.can_take_extra(shrunk.shape[1]):
+                return _product(x, weight, blocks, None, gated, bias, residual, (shrunk, factors.b))
+        y = self._sum_of_products(x, weight, shrunk, factors.b)
+        return _finish(y, bias, gated, residual, all_reduce)
+
+    def _sum_of_products(
+        self, x: jax.Array, weight: jax.Array, shrunk: jax.Array, b: jax.Array
+    ) -> jax.Array:
+        """`x @ weight.T + shrunk @ b.T` in float32. A rounded sum would absorb a small update."""
+        rows, inputs = x.shape
+        outputs = math.prod(weight.shape[:-1])
+        if self.kernel == "hopper" and inputs % 64 == 0:
+            if rows == 1 and outputs % 4 == 0:
+                return _matvec(x, weight, None, None, False, xla.product(shrunk, b), False)
+            blocks = choose_blocks(Shape(rows, inputs, outputs), self.multiprocessors, False)
+            if blocks is not None:
+                return _product(x, weight, blocks, None, residual=xla.product(shrunk, b))
+        total = xla.product(x, weight, jnp.float32) + xla.product(shrunk, b, jnp.float32)
+        return total.astype(x.dtype)
 
 
 XLA = Backend()
+
+
+def _finish(
+    y: jax.Array, bias: jax.Array | None, gated: bool, residual: jax.Array | None, all_reduce: bool
+) -> jax.Array:
+    """What follows a product, where no kernel has fused it."""
+    if all_reduce:
+        y = sum_shards(y)
+    if bias is not None:
+        y += bias.reshape(-1)
+    if gated:
+        y = xla.gate(y)
+    return y if residual is None else residual + y
 
 
 def _product(
@@ -95,12 +151,15 @@ def _product(
     gated: bool = False,
     bias: jax.Array | None = None,
     residual: jax.Array | None = None,
+    extra: tuple[jax.Array, jax.Array] | None = None,
 ) -> jax.Array:
     from jaxserve.ops.linear.product import product
 
     weight = weight.reshape(2 if gated else 1, -1, x.shape[1])
     bias = None if bias is None else bias.ravel()
-    return product(x, weight, blocks, norm=norm, bias=bias, residual=residual)
+    if extra is not None:
+        extra = extra[0], extra[1].reshape(*weight.shape[:2], -1)
+    return product(x, weight, blocks, norm=norm, bias=bias, residual=residual, extra=extra)
 
 
 def _matvec(

@@ -39,7 +39,7 @@ def add_rollout_routes(app: FastAPI, posts: APIRouter, service: Service) -> None
         # The checkpoint's recommended sampling is for chat. A trainer gets what it asked for.
         params = await ticket.run(lambda: engine_params(body, {}, structured_outputs(body)))
         ticket.hold_sequences(body.n)
-        head = CompletionReply(body, service.settings.model_names[0], service.llm.codec)
+        head = CompletionReply(body, service.reply_name(body.model), service.llm.codec)
         outputs = await service._submit(
             [await _prompt(body, service, ticket)], params, head, ticket
         )
@@ -66,4 +66,7 @@ def _sample(sample: CompletionOutput) -> dict[str, Any]:
     if sample.finish_reason not in ("stop", "length"):
         raise EngineError(f"a rollout was cut short: {sample.stop_reason or sample.finish_reason}")
     logprobs = [] if sample.logprobs is None else sample.logprobs.values.tolist()
-    return {"token_ids": sample.token_ids, "logprobs": logprobs}
+    reply: dict[str, Any] = {"token_ids": sample.token_ids, "logprobs": logprobs}
+    if sample.sampling_mask is not None:
+        reply["sampling_mask"] = sample.sampling_mask.token_ids
+    return reply

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -50,6 +52,10 @@ class Service:
             for name in SAMPLING_FIELDS
             if settings.checkpoint_defaults and recommended[name] != standard[name]
         }
+        self._loras = {lora.name: lora for lora in settings.loras}
+        with ThreadPoolExecutor(1) as pool:  # The caller's thread may have a loop running.
+            for lora in settings.loras:
+                pool.submit(asyncio.run, llm.add_lora(lora)).result()
 
     async def complete(self, body: CompletionBody, ticket: Ticket) -> Response:
         self._check_model(body.model)
@@ -66,7 +72,7 @@ class Service:
             must_fit = body.truncate_prompt_tokens is None
             given = [await off_loop(self._encode_bare, text, must_fit) for text in given]
         key = "prompt" if isinstance(given[0], str) else "prompt_token_ids"
-        reply = CompletionReply(body, self.settings.model_names[0], self.llm.codec)
+        reply = CompletionReply(body, self.reply_name(body.model), self.llm.codec)
         outputs = await self._submit([{key: prompt} for prompt in given], params, reply, ticket)
         return await _answer(outputs, reply)
 
@@ -82,7 +88,7 @@ class Service:
         chat = await off_loop(chat_format, body, output, self._codec(), self.settings, parser)
         params = engine_params(body, self.defaults, chat.output)
         chat.apply(params)
-        reply = ChatReply(body, self.settings.model_names[0], chat)
+        reply = ChatReply(body, self.reply_name(body.model), chat)
         must_fit = body.truncate_prompt_tokens is None
         prompts = [await self._chat_prompt(body, ticket, must_fit)]
         outputs = await self._submit(prompts, params, reply, ticket)
@@ -125,15 +131,21 @@ class Service:
     def models(self) -> list[Json]:
         common = {"object": "model", "created": self.created, "owned_by": "jaxserve"}
         sizes = {"max_model_len": self.llm.max_model_len, "vocab_size": self.vocab_size}
-        return [{"id": name, **common, **sizes} for name in self.settings.model_names]
+        names = self.settings.model_names
+        bases = [{"id": name, **common, **sizes} for name in names]
+        return bases + [{**bases[0], "id": name, "parent": names[0]} for name in self._loras]
 
     def model(self, name: str) -> Json:
         self._check_model(name, required=True)
-        return self.models()[self.settings.model_names.index(name)]
+        return next(model for model in self.models() if model["id"] == name)
+
+    def reply_name(self, name: str | None) -> str:
+        return name if name in self._loras else self.settings.model_names[0]
 
     def _check_model(self, name: str | None, required: bool = False) -> None:
-        if (name or required) and name not in self.settings.model_names:
-            served = ", ".join(self.settings.model_names)
+        names = [*self.settings.model_names, *self._loras]
+        if (name or required) and name not in names:
+            served = ", ".join(names)
             raise HTTPException(404, f"model: {name!r:.200} is not served here; use {served}")
 
     def _codec(self) -> Codec:
@@ -172,7 +184,9 @@ class Service:
             prompts = [{**prompt, "cache_salt": body.cache_salt} for prompt in prompts]
         if self.settings.log_requests:
             await ticket.run(_log, reply.head["id"], prompts, params)
-        outputs = ticket.exits.enter_context(await self.llm.submit(prompts, params))
+        lora = self._loras.get(body.model or "")
+        outputs = await self.llm.submit(prompts, params, lora_request=lora)
+        ticket.exits.enter_context(outputs)
         ticket.prepared(outputs.prompt_bytes + _grammar_bytes(params))
         return outputs
 

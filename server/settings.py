@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from jaxserve.lora.request import LoRARequest
+
 MAX_HEAD_BYTES = 2**16  # of a request's first line and headers
 MAX_PIPELINED = 64  # requests on one connection that wait for an earlier one's reply
 MAX_JSON_DEPTH = 64
@@ -21,6 +23,7 @@ MAX_IMAGE_BYTES = 20 * 2**20
 @dataclass(frozen=True)
 class Settings:
     model_names: tuple[str, ...]  # the first is the one in replies
+    loras: tuple[LoRARequest, ...] = ()  # each is served as a model, by its name
     api_key: str | None = None
     chat_template: str | None = None
     tool_call_parser: str = "auto"

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import json
 import os
 from pathlib import Path
 
 from jaxserve.cli import options
+from jaxserve.lora.request import LoRARequest
 from jaxserve.server.settings import Settings
 from jaxserve.text.template import read_template
 
@@ -30,6 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
     add("--api-key", help="required but at /health (default: $JAXSERVE_API_KEY or $VLLM_API_KEY)")
     add("--served-model-name", nargs="+", metavar="NAME", help="what clients call the model")
+    add(
+        "--lora-modules",
+        nargs="+",
+        default=[],
+        metavar="NAME=PATH",
+        help="LoRA adapters, which clients choose as the model; needs --enable-lora",
+    )
     add("--chat-template", help="a Jinja template, or its file, in place of the model's")
     add(
         "--tool-call-parser",
@@ -79,8 +88,16 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("the API key is empty; give one, or leave it out to serve without a key")
     if args.weights_folder and not (args.enable_rl_routes and args.weights_folder.is_dir()):
         raise ValueError("--weights-folder must be a folder, and needs --enable-rl-routes")
+    engine = options.engine_options(args)
+    model_names = tuple(args.served_model_name or [args.model])
+    loras = _lora_modules(args.lora_modules, model_names)
+    if loras:
+        if not engine.get("enable_lora"):
+            raise ValueError("--lora-modules needs --enable-lora")
+        engine.setdefault("max_cpu_loras", len(loras))
     settings = Settings(
-        model_names=tuple(args.served_model_name or [args.model]),
+        model_names=model_names,
+        loras=loras,
         api_key=api_key,
         chat_template=None if args.chat_template is None else read_template(args.chat_template),
         tool_call_parser=args.tool_call_parser,
@@ -92,7 +109,6 @@ def run(args: argparse.Namespace) -> None:
         weights_folder=args.weights_folder and args.weights_folder.resolve(),
         **{name: getattr(args, name) for name in _LIMITS},
     )
-    engine = options.engine_options(args)
     if args.replicas is None and args.ray_address is None:
         return serve(args.host, args.port, settings, {"model": args.model, **engine})
     if not importlib.util.find_spec("ray"):
@@ -101,3 +117,28 @@ def run(args: argparse.Namespace) -> None:
 
     where = args.replicas, args.ray_address
     serve_replicas(args.host, args.port, settings, args.model, engine, *where)
+
+
+def _lora_modules(entries: list[str], model_names: tuple[str, ...]) -> tuple[LoRARequest, ...]:
+    loras: dict[str, LoRARequest] = {}
+    for number, entry in enumerate(entries, start=1):
+        name, path = _name_and_path(entry)
+        if name in loras or name in model_names:
+            raise ValueError(f"--lora-modules: the name {name!r} is taken")
+        loras[name] = LoRARequest(name, number, path)
+    return tuple(loras.values())
+
+
+def _name_and_path(entry: str) -> tuple[str, str]:
+    name, _, path = entry.partition("=")
+    fields = {"name": name, "path": path}
+    if entry.startswith("{"):
+        try:
+            fields = json.loads(entry)
+        except ValueError as error:
+            raise ValueError(f"--lora-modules: {entry!r} is not JSON ({error})") from None
+        fields.pop("base_model_name", None)  # a label in vLLM; the parent is the served model
+    are_texts = all(isinstance(value, str) and value for value in fields.values())
+    if fields.keys() != {"name", "path"} or not are_texts:
+        raise ValueError(f"--lora-modules takes NAME=PATH, or JSON with those two; got {entry!r}")
+    return fields["name"], fields["path"]

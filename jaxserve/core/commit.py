@@ -18,6 +18,11 @@ def commit(scheduler: Scheduler, step: Step, result: Result) -> list[Request]:
         # Also for requests that have ended: others may have borrowed their blocks.
         _scatter(result.scores, step.score_destinations)
 
+    if result.survivors is not None:
+        for seq, ids in zip(step.drawing, result.survivors, strict=True):
+            if ids:
+                seq.survivors.append(ids)
+
     changed: dict[Request, None] = {}
     for draw, seq in enumerate(step.drawing):
         # The step was planned before the last was committed, so it may hold finished sequences.

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxserve.core.adapters import Adapter
 from jaxserve.core.prompt import ImageSpan
 from jaxserve.sampling_params import SamplingParams
 
@@ -36,6 +37,8 @@ class Admission(NamedTuple):
     prompt_length: int
     is_beam: bool
     pages: np.ndarray
+    adapter: Adapter | None
+    adapter_number: int  # its place on the device, or 0
 
 
 class Inheritance(NamedTuple):
@@ -110,6 +113,7 @@ class Result:
     errors: dict[int, str] = field(default_factory=dict)  # by draw
     logprobs: bytes = b""  # a logprob table, with a row for each draw
     logprob_stride: int = 0  # bytes in such a row
+    survivors: list[bytes] | None = None  # by draw: the int32 ids that its filters kept
     # [beams, candidates, 3] of (beam, token, logprob bits). The rows of a search, read in order,
     # are all of its continuations, best first.
     rankings: np.ndarray | None = None

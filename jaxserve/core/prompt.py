@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxserve.core.adapters import Adapter
 from jaxserve.core.pages import Lease
 from jaxserve.core.prefix_cache import page_key
 from jaxserve.outputs import table_width
@@ -70,6 +71,7 @@ class Prompt:
     images: tuple[ImageSpan, ...] = ()
     positions: np.ndarray | None = None  # [axes, length], if they are not 0, 1, 2...
     identity: np.ndarray | None = None  # [length] int64, if ids alone do not tell prompts apart
+    adapter: Adapter | None = None
     scores: PromptScores | None = None
     sequences: int = 0  # how many have yet to finish
     leader: Lease | None = None  # that of a running sequence, which the others can fork
@@ -85,7 +87,10 @@ class Prompt:
         return source[start:stop].astype(np.int64)
 
     def root_key(self) -> bytes:
-        return hashlib.blake2b(self.salt.encode(errors="surrogatepass"), digest_size=16).digest()
+        """What every page's name starts from: the salt, and the adapter's content."""
+        salt = self.salt.encode(errors="surrogatepass")
+        key = self.adapter.digest if self.adapter else b""
+        return hashlib.blake2b(salt, key=key, digest_size=16).digest()
 
     def name_pages(self, page_size: int) -> None:
         if self.keys:

@@ -15,6 +15,7 @@ from jaxserve.core.plan import UNSEEN
 from jaxserve.core.prefix_cache import page_key
 from jaxserve.core.prompt import Prompt
 from jaxserve.core.stopping import StopRule, Text
+from jaxserve.lora.request import LoRARequest
 from jaxserve.outputs import RequestMetrics, table_width
 from jaxserve.sampling_params import SamplingParams
 
@@ -39,6 +40,9 @@ class Request:
     sequences: list[Sequence] = field(default_factory=list)
     beams: BeamSearch | None = None
     batch: Batch = field(default_factory=Batch)
+    lora_request: LoRARequest | None = None  # as given; its prompt has the adapter
+    lists_survivors: bool = False  # whether its samples get a sampling mask
+    has_let_pass: bool = False  # whether later requests went ahead while its adapter had no room
     unfinished: int = 0
     cached_tokens: int | None = None  # None until it first runs
     weight_version: int = 0
@@ -79,6 +83,7 @@ class Sequence:
     output: list[int] = field(default_factory=list)
     in_flight: int = 0  # tokens that are planned, and that the host has yet to see
     logprobs: bytearray = field(default_factory=bytearray)  # rows of a logprob table
+    survivors: list[bytes] = field(default_factory=list)  # by token, as `Result` has them
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     versions: dict[int, int] = field(default_factory=dict)  # of the weights, from each token on

@@ -5,10 +5,12 @@ from __future__ import annotations
 import itertools
 import time
 from collections import Counter, OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from jaxserve.core.adapters import Adapter, AdapterPool
 from jaxserve.core.beams import device_can_choose
 from jaxserve.core.budget import BACKLOG_SHARE, token_budget
 from jaxserve.core.pages import PagePool
@@ -44,9 +46,11 @@ class Scheduler:
         max_sequences: int,
         step_sizes: tuple[int, ...],  # in tokens, ascending; the device pads a step to the next
         prefix_caching: bool,
+        max_adapters: int = 0,
     ) -> None:
         self.pool = pool
         self.slots = SlotPool(max_sequences)
+        self.adapters = AdapterPool(max_adapters)
         self.max_sequences = max_sequences
         self.step_sizes = step_sizes
         self.prefix_caching = prefix_caching
@@ -86,8 +90,16 @@ class Scheduler:
         self._schedule_all(list(self.running), step)
         while self.waiting and step.budget and not step.preempted:
             group = _scheduled_together(next(iter(self.waiting)))
+            adapter = group[0].prompt.adapter
+            if adapter and not self._has_room_for(adapter):
+                if group[0].request.has_let_pass:
+                    break
+                self._let_pass(group[0].request)
+                continue
             if not self._can_admit(group, step.promised):
                 break
+            if adapter:
+                self.adapters.place(adapter, self._running_adapters())
             for seq in group:
                 self.running[seq] = None
                 del self.waiting[seq]
@@ -111,7 +123,8 @@ class Scheduler:
             return
         group = _scheduled_together(next(others))
         fair = 2 * (held[group[0].request.batch] + len(group))
-        while held[large] > fair and not group[0].in_flight and not self._can_admit(group, 0):
+        could_run = not group[0].in_flight and self._has_room_for(group[0].prompt.adapter)
+        while held[large] > fair and could_run and not self._can_admit(group, 0):
             youngest = next(seq for seq in reversed(self.running) if seq.request.batch is large)
             leaving = _scheduled_together(youngest)
             self._preempt(leaving)
@@ -251,8 +264,27 @@ class Scheduler:
             prompt_length=seq.prompt.length,
             is_beam=seq.request.beams is not None,
             pages=np.array(seq.lease.pages, np.int32),
+            adapter=seq.prompt.adapter,
+            adapter_number=self.adapters.number(seq.prompt.adapter),
         )
         step.admissions.append(admission)
+
+    # Adapters
+
+    def _running_adapters(self) -> Iterator[Adapter | None]:
+        return (seq.prompt.adapter for seq in self.running)
+
+    def _has_room_for(self, adapter: Adapter | None) -> bool:
+        return adapter is None or self.adapters.has_room(adapter, self._running_adapters())
+
+    def _let_pass(self, request: Request) -> None:
+        """Those that need no other adapter go ahead. A request allows this once, so it is served.
+
+        Without it, prompts that alternate between adapters would run one at a time.
+        """
+        request.has_let_pass = True
+        for seq in [seq for seq in self.waiting if not self.adapters.holds(seq.prompt.adapter)]:
+            self.waiting.move_to_end(seq)
 
     # Beams
 
@@ -343,6 +375,7 @@ class Scheduler:
         seq.prompt.sequences -= 1
         if not seq.prompt.sequences:
             seq.prompt.images = ()  # pixels are too large to wait for the garbage collector
+            seq.prompt.adapter = None
         if request.finished:
             request.metrics.finished_ts = time.monotonic()
             self._requests.pop(request, None)
@@ -368,6 +401,7 @@ class Scheduler:
         self._large.clear()
         self.pool = PagePool(self.pool.total, self.pool.page_size)
         self.slots = SlotPool(self.max_sequences)
+        self.adapters = AdapterPool(self.adapters.total)
 
     def forget_pages(self) -> None:
         """For when the contents of the pages are void. Running sequences will be recomputed."""

@@ -18,6 +18,7 @@ from jaxserve.outputs import (
     Logprob,
     Logprobs,
     RequestOutput,
+    SamplingMask,
     WeightVersionSpan,
     table_width,
 )
@@ -71,6 +72,7 @@ class Delivery:
             request.weight_version,
             self._logprobs_mode,
             request.metrics,
+            request.lora_request,
         )
 
     def _prompt_scores(self) -> Logprobs | None:
@@ -91,7 +93,7 @@ class Delivery:
 class _Sample:
     """How much of one sequence has been delivered."""
 
-    __slots__ = ("_codec", "_cumulative_logprob", "_delivered", "_ended", "_seq", "_text")
+    __slots__ = ("_codec", "_cumulative_logprob", "_delivered", "_ended", "_masks", "_seq", "_text")
 
     def __init__(self, seq: Sequence, codec: Codec | None, empty: TextStream | None) -> None:
         self._seq = seq
@@ -100,6 +102,7 @@ class _Sample:
         self._delivered = 0  # tokens
         self._ended = False  # the finish reason has been delivered
         self._cumulative_logprob = 0.0
+        self._masks: list[list[int]] = []  # of a sample that is delivered whole each time
 
     def has_news(self) -> bool:
         seq = self._seq
@@ -112,6 +115,7 @@ class _Sample:
         start = self._delivered if delta else 0
         text = self._decode(delta)
         logprobs = self._logprobs(start)
+        mask = self._sampling_mask(delta) if seq.request.lists_survivors else None
         self._delivered = len(seq.output)
         self._ended = seq.finish_reason is not None
         return CompletionOutput(
@@ -123,6 +127,7 @@ class _Sample:
             seq.finish_reason,
             _error_text(seq) if seq.finish_reason == "error" else seq.stop_reason,
             _version_spans(seq) if self._ended else None,
+            mask,
         )
 
     def _decode(self, delta: bool) -> str:
@@ -132,6 +137,15 @@ class _Sample:
         if not self._ended:
             _feed(self._text, seq.request, seq.output[self._delivered :], seq.finish_reason)
         return self._text.take() if delta else self._text.text
+
+    def _sampling_mask(self, delta: bool) -> SamplingMask:
+        # A draw that came after the sample's end has survivors, but no token.
+        rows = self._seq.survivors[self._delivered : len(self._seq.output)]
+        new = [np.frombuffer(row, np.int32).tolist() for row in rows]
+        if delta:
+            return SamplingMask(new)
+        self._masks += new
+        return SamplingMask(list(self._masks))
 
     def _logprobs(self, start: int) -> Logprobs | None:
         """The rows from `start` on. Those not yet delivered are added to the cumulative sum."""

@@ -21,16 +21,17 @@ from jaxserve.core.scheduler import Scheduler
 from jaxserve.core.step import Step
 from jaxserve.engine.delivery import Delivery, beam_output
 from jaxserve.engine.intake import Intake, Params
+from jaxserve.engine.loras import LoRARequests, LoRAStore
 from jaxserve.engine.readiness import Readiness
 from jaxserve.engine.sleep import Sleeper
 from jaxserve.engine.updates import Adapter, Updates, Weights
 from jaxserve.files import local_path
-from jaxserve.models.weights import orbax_format
+from jaxserve.models.weights import hub, orbax_format
 from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.outputs import BeamSearchOutput, RequestOutput, Stats
 from jaxserve.runtime.launcher import Launch
 from jaxserve.runtime.memory import MemoryPlan
-from jaxserve.runtime.runner import Runner
+from jaxserve.runtime.runner import Runner, adapter_layout
 from jaxserve.runtime.weight_store import WeightStore
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 from jaxserve.text.codec import Codec
@@ -54,12 +55,16 @@ class Engine:
 
         geometry = self.runner.geometry
         self.max_model_len = geometry.max_model_len
-        self.intake = Intake(geometry, self.codec, config)
+        layout = adapter_layout(self.runner.blueprint, geometry) if config.enable_lora else None
+        access = hub.Access(config.download_dir, config.hf_token)
+        self.loras = LoRAStore(layout, config.max_cpu_loras or config.max_loras, access)
+        self.intake = Intake(geometry, self.codec, config, self.loras)
         self.scheduler = Scheduler(
             PagePool(geometry.pages, geometry.page_size),
             geometry.max_sequences,
             geometry.token_buckets,
             config.enable_prefix_caching,
+            geometry.max_loras,
         )
         self._mask_scratch = mask_scratch(geometry.max_sequences, geometry.model.vocab_size)
         self.in_flight: tuple[Step, Launch] | None = None
@@ -119,9 +124,10 @@ class Engine:
         prompts: Sequence[Any],
         params: Sequence[Params],
         output_kind: RequestOutputKind | None = RequestOutputKind.FINAL_ONLY,
+        lora_request: LoRARequests = None,
     ) -> list[Request]:
         """Checks requests, and queues nothing. `output_kind=None` keeps that of the params."""
-        return self.intake.requests(prompts, params, output_kind)
+        return self.intake.requests(prompts, params, output_kind, lora_request)
 
     def add(self, requests: Iterable[Request]) -> None:
         self.recover()
@@ -306,4 +312,5 @@ class Engine:
         self.in_flight = None
         self.scheduler.reset("abort")
         self.updates.forget()
+        self.loras.clear()
         self.runner.free(keep_weights=False)

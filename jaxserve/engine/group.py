@@ -21,6 +21,7 @@ from jaxserve.config import EngineConfig
 from jaxserve.core.request import Request
 from jaxserve.engine.engine import Engine
 from jaxserve.engine.intake import Params
+from jaxserve.engine.loras import LoRARequests
 from jaxserve.engine.updates import Adapter
 from jaxserve.errors import EngineDeadError
 from jaxserve.files import local_path
@@ -62,9 +63,10 @@ class GroupEngine(Engine):
         prompts: Sequence[Any],
         params: Sequence[Params],
         output_kind: RequestOutputKind | None = RequestOutputKind.FINAL_ONLY,
+        lora_request: LoRARequests = None,
     ) -> list[Request]:
         try:
-            return super().prepare(prompts, params, output_kind)
+            return super().prepare(prompts, params, output_kind, lora_request)
         except ValueError as error:
             self._agree("generate", type(error))  # in case the others found nothing wrong
             raise

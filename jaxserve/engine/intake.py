@@ -19,7 +19,9 @@ from jaxserve.core.constraints import Constraints
 from jaxserve.core.prompt import Prompt, PromptScores
 from jaxserve.core.request import Request
 from jaxserve.engine.delivery import text_stream
+from jaxserve.engine.loras import LoRARequests, LoRAStore
 from jaxserve.engine.offload import stop_if_cancelled
+from jaxserve.lora.request import LoRARequest
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from jaxserve.text.codec import Codec
@@ -59,7 +61,10 @@ class _Input(NamedTuple):
 
 
 class Intake:
-    def __init__(self, geometry: Geometry, codec: Codec | None, config: EngineConfig) -> None:
+    def __init__(
+        self, geometry: Geometry, codec: Codec | None, config: EngineConfig, loras: LoRAStore
+    ) -> None:
+        self._loras = loras
         self._geometry = geometry
         self._codec = codec
         self._vocab_size = geometry.model.vocab_size
@@ -93,6 +98,7 @@ class Intake:
         prompts: Sequence[Any],
         params: Sequence[Params],
         output_kind: RequestOutputKind | None,
+        lora_request: LoRARequests = None,
     ) -> list[Request]:
         """One request for each prompt, or a `ValueError` and none at all.
 
@@ -102,6 +108,7 @@ class Intake:
             raise ValueError(f"there are {len(prompts)} prompts but {len(params)} sets of params")
         distinct = {id(given): given for given in params}
         rules_by_id = {key: self._rules(given, output_kind) for key, given in distinct.items()}
+        loras = self._loras.for_prompts(lora_request, len(prompts))
         several = len(prompts) > 1
         # Equal prompts become one object, whose sequences then share pages as samples do.
         known: dict[tuple[bytes, int | None], Prompt] = {}
@@ -116,12 +123,13 @@ class Intake:
             except ValueError as error:
                 where = f"prompt {index}: " if several else ""
                 raise ValueError(f"{where}{error}") from None
+            lora, prompt.adapter = loras[index]
             top = rules.params.prompt_logprobs
             if top is not None:
                 prompt.scores = PromptScores(top, self._geometry.page_size)
             if several and rules.beam is None:
                 prompt = known.setdefault((prompt.fingerprint(), top), prompt)
-            checked.append((prompt, text, rules, max_tokens))
+            checked.append((prompt, text, rules, max_tokens, lora))
         # Seeds are drawn only now, so that a refused call does not change later answers.
         return [self._request(*parts) for parts in checked]
 
@@ -148,9 +156,18 @@ class Intake:
             raise ValueError(f"{purpose} needs a tokenizer, but skip_tokenizer_init is set")
         return self._codec
 
-    def _request(self, prompt: Prompt, text: str | None, rules: _Rules, max_tokens: int) -> Request:
+    def _request(
+        self,
+        prompt: Prompt,
+        text: str | None,
+        rules: _Rules,
+        max_tokens: int,
+        lora: LoRARequest | None,
+    ) -> Request:
         params = rules.params
         request = Request(str(next(self._ids)), prompt, text, params, rules.constraints, max_tokens)
+        request.lora_request = lora
+        request.lists_survivors = self._geometry.lists_survivors and params.temperature > 0
         request.beams = BeamSearch(rules.beam) if rules.beam else None
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         phase = Phase.AFTER
@@ -176,6 +193,7 @@ class Intake:
         if output_kind is not None:
             params.output_kind = output_kind
         self._check_biases(params)
+        self._check_mask_is_bounded(params)
         phrases = self._banned_phrases(params)
         if params.stop:
             self.codec("stop")
@@ -243,6 +261,14 @@ class Intake:
                     f"logit_bias favours {token}, a vision token, which is never sampled "
                     "unless the engine has allow_vision_tokens=True"
                 )
+
+    def _check_mask_is_bounded(self, params: SamplingParams) -> None:
+        samples = params.temperature > 0 and params.max_tokens != 0
+        if self._geometry.lists_survivors and samples and not params.top_k:
+            raise ValueError(
+                "top_k: with return_sampling_mask=True it must be from 1 to "
+                f"{self._vocab_size - 1}, or each token's mask could be the whole vocabulary"
+            )
 
     def _banned_phrases(self, params: SamplingParams) -> list[tuple[int, ...]]:
         phrases: list[tuple[int, ...]] = [(token,) for token in self._never_sampled]

@@ -42,6 +42,9 @@ class Geometry:
     max_logprobs: int
     logprobs_mode: str
     images: ImageConfig | None = None
+    max_loras: int = 0
+    max_lora_rank: int = 0
+    lists_survivors: bool = False  # for `return_sampling_mask`
     pages: int = 0  # the memory plan sets this
 
     @classmethod
@@ -71,6 +74,9 @@ class Geometry:
             max_logprobs=min(config.max_logprobs, model.vocab_size),
             logprobs_mode=config.logprobs_mode,
             images=images,
+            max_loras=config.max_loras if config.enable_lora else 0,
+            max_lora_rank=config.max_lora_rank if config.enable_lora else 0,
+            lists_survivors=config.return_sampling_mask,
         )
 
     @cached_property

@@ -24,11 +24,13 @@ from jaxserve.core.plan import (
 )
 from jaxserve.models.sharding import to_devices
 from jaxserve.ops.sampling.draw import EMPTY
+from jaxserve.ops.sampling.survivors import Survivors
 from jaxserve.runtime.batch import BatchPacker
 from jaxserve.runtime.executor import Executor
 from jaxserve.runtime.geometry import Geometry, bucket
 from jaxserve.runtime.images import ImageEncoder
 from jaxserve.runtime.programs.inputs import rank_packing
+from jaxserve.runtime.programs.sampler import SampleResult
 from jaxserve.runtime.slots import SlotWriter
 
 
@@ -39,6 +41,7 @@ class Launch:
     draws: int
     scores: list[jax.Array]
     sampled: jax.Array | None = None  # [rows, 1 + width]: each token, then its logprobs
+    survivors: Survivors | None = None
     rankings: jax.Array | None = None
     errors: dict[int, str] = field(default_factory=dict)
 
@@ -54,6 +57,8 @@ class Launch:
             result.logprobs = sampled[:, 1:].tobytes()
             result.logprob_stride = len(result.logprobs) // self.draws
             result.errors = _failed_draws(result.tokens) | self.errors
+        if self.survivors is not None:
+            result.survivors = _survivor_ids(self.survivors, self.draws)
         return result
 
 
@@ -89,11 +94,14 @@ class Launcher:
         if sampling.mask_slots:
             self._slots.set_masks(sampling.mask_slots, sampling.masks)
         if sampling.processors:
-            launch.sampled = self._sample_with_processors(launch, sampling.processors)
+            sampled = self._sample_with_processors(launch, sampling.processors)
         else:
             size = bucket(self._geometry.row_buckets, launch.draws)
-            launch.sampled = self._executor.run("sample", size)
-        _start_reading(launch.sampled)
+            sampled = self._executor.run("sample", size)
+        if isinstance(sampled, tuple):
+            sampled, launch.survivors = sampled
+            _start_reading(launch.survivors.listed)
+        launch.sampled = _start_reading(sampled)
         if sampling.rankings:
             launch.rankings = _start_reading(self._rank(sampling.rankings))
 
@@ -125,7 +133,7 @@ class Launcher:
 
     def _sample_with_processors(
         self, launch: Launch, processors: Mapping[int, Callable[[np.ndarray], np.ndarray]]
-    ) -> jax.Array:
+    ) -> SampleResult:
         """The slow path: waits for the logits, and hands them to the caller's functions."""
         size = bucket(self._geometry.processor_buckets, launch.draws)
         raw, constrained = self._executor.run("logits", size)
@@ -167,6 +175,19 @@ class Launcher:
 def _start_reading(array: jax.Array) -> jax.Array:
     array.copy_to_host_async()
     return array
+
+
+def _survivor_ids(survivors: Survivors, draws: int) -> list[bytes]:
+    """For each draw, the ids in ascending order, as int32."""
+    listed = np.asarray(survivors.listed)[:draws]
+    counts = listed[:, 0]
+    ids = np.sort(listed[:, 1:].view(np.uint32), axis=1)  # The padding comes last.
+    found = [row[:count].tobytes() for row, count in zip(ids, counts.tolist(), strict=True)]
+    for draw in np.flatnonzero(counts > (listed[:, 1:] >= 0).sum(axis=1)):
+        bits = np.asarray(survivors.bits)[draw]
+        flags = np.unpackbits(bits.view(np.uint8), bitorder="little").view(bool)
+        found[draw] = np.flatnonzero(flags).astype(np.int32).tobytes()
+    return found
 
 
 def _failed_draws(tokens: list[int]) -> dict[int, str]:

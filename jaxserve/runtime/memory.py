@@ -139,6 +139,10 @@ class Planner:
         if features:
             claims[f"encoded images ({geometry.feature_rows} tokens)"] = features
             claims["step buffers"] -= features
+        factors = _bytes(buffers["factors"])
+        if factors:
+            claims[f"adapters ({geometry.max_loras} of rank {geometry.max_lora_rank})"] = factors
+            claims["step buffers"] -= factors
         if self._ceiling is not None:
             claims["reserve for CUDA"] = RESERVE
             if geometry.mesh.size > 1:
@@ -176,6 +180,9 @@ def _estimate_workspace(geometry: Geometry) -> int:
     logits_row = 4 * geometry.padded_vocab
     inner = model.intermediate_size // geometry.mesh.size
     activations = (3 * inner + 8 * model.hidden_size) * geometry.dtype.itemsize
+    if geometry.max_loras:
+        # The sums of the gate and up in float32, and the adapters' updates to them.
+        activations += 2 * inner * 4
     return max(
         geometry.max_tokens * activations,
         geometry.score_buckets[-1] * activations + 2 * geometry.score_chunk * logits_row,

@@ -11,6 +11,7 @@ from jaxserve.core.beams import MAX_STOP_IDS
 from jaxserve.models.sharding import check_size
 from jaxserve.models.weights import blueprint as weights
 from jaxserve.models.weights import reader
+from jaxserve.models.weights.adapter_layout import AdapterLayout
 from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.runtime.compile_cache import executable_cache
 from jaxserve.runtime.devices.cuda import Cards
@@ -20,6 +21,7 @@ from jaxserve.runtime.executor import Executor
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.launcher import Launcher
 from jaxserve.runtime.memory import Planner
+from jaxserve.runtime.programs.adapters import adapter_programs
 from jaxserve.runtime.programs.beams import beam_programs
 from jaxserve.runtime.programs.model import model_programs
 from jaxserve.runtime.programs.sampler import sampler_programs
@@ -92,15 +94,21 @@ class Runner:
             self.card.release()
 
 
+def adapter_layout(blueprint: weights.Blueprint, geometry: Geometry) -> AdapterLayout:
+    return AdapterLayout(blueprint, geometry.mesh, geometry.max_loras, geometry.max_lora_rank)
+
+
 def _executor(blueprint: weights.Blueprint, geometry: Geometry) -> Executor:
     """The closed list of programs. Those that take longest to compile come first."""
-    state = state_shapes(geometry, blueprint)
+    layout = adapter_layout(blueprint, geometry)
+    state = state_shapes(geometry, layout)
     programs = [
-        *sampler_programs(geometry, blueprint),
+        *sampler_programs(geometry, layout),
         *beam_programs(geometry, MAX_STOP_IDS),
         *vision_programs(geometry, blueprint),
-        *model_programs(geometry, blueprint),
+        *model_programs(geometry, layout),
         *slot_programs(geometry, state),
+        *adapter_programs(layout),
         *weight_programs(blueprint),
     ]
     cache = executable_cache(list(geometry.mesh.devices), geometry)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import jax
 import numpy as np
 
 from jaxserve.core.constraints import mask_words
@@ -20,6 +21,7 @@ class SlotWriter:
         # What the device holds, so that a mask is sent only when it changes.
         all_allowed = b"\xff" * 4 * mask_words(geometry.model.vocab_size)
         self._masks = [bytearray(all_allowed) for _ in range(geometry.max_sequences)]
+        self._adapters: dict[int, bytes] = {}  # the digest of each number's adapter
 
     def admit(self, admissions: list[Admission]) -> None:
         options = np.array([_options(admission) for admission in admissions], np.float64)
@@ -27,7 +29,10 @@ class SlotWriter:
         tables = np.zeros((len(admissions), self._geometry.table_width), np.int32)
         for table, admission in zip(tables, admissions, strict=True):
             table[: len(admission.pages)] = admission.pages
-        rows = floats.astype(np.float32).view(np.int32), integers.astype(np.int32), tables
+        rows = [floats.astype(np.float32).view(np.int32), integers.astype(np.int32), tables]
+        if self._geometry.max_loras:
+            self._write_adapters(admissions)
+            rows.append(np.array([[each.adapter_number] for each in admissions], np.int32))
         self._write("write_options", [admission.slot for admission in admissions], np.hstack(rows))
 
         biases = {a.slot: a.params.logit_bias for a in admissions if a.params.logit_bias}
@@ -48,6 +53,16 @@ class SlotWriter:
             self._masks[slots[row]][:] = masks[row].data
             np.invert(masks[row], out=banned[index, : masks.shape[1]])
         self._write("write_banned", [slots[row] for row in changed], banned.view(np.int32))
+
+    def _write_adapters(self, admissions: list[Admission]) -> None:
+        for admission in admissions:
+            adapter = admission.adapter
+            number = admission.adapter_number
+            if adapter and self._adapters.get(number) != adapter.digest:
+                self._executor.run("write_adapter", 1, adapter.packed, np.array(number, np.int32))
+                self._adapters[number] = adapter.digest
+                # The memory plan has no room for many adapters on their way in.
+                jax.block_until_ready(self._executor.buffers["factors"])
 
     def _write(self, program: str, slots: list[int], rows: np.ndarray) -> None:
         sizes = self._geometry.write_buckets

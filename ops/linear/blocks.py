@@ -48,6 +48,10 @@ class Blocks:
     def rows(self) -> int:
         return self.workers * self.height
 
+    def can_take_extra(self, inputs: int) -> bool:
+        """Whether a second product with so many inputs can follow in the same stages."""
+        return self.splits == 1 and inputs % 64 == 0 and inputs >= self.depth
+
 
 def choose_blocks(shape: Shape, multiprocessors: int, may_fuse_norm: bool) -> Blocks | None:
     """The blocks for a product, or None if XLA is as fast or the kernel cannot take the shape."""

@@ -2,6 +2,7 @@
 
 The result is cut into blocks (`blocks.py`). In a thread block, one warpgroup fetches x and the
 weight into a ring of stages in shared memory, and the others, the workers, multiply them.
+LoRA's second product is a few more steps of the same ring, from another pair of arrays.
 """
 
 from __future__ import annotations
@@ -39,6 +40,8 @@ class _Arrays(NamedTuple):
     scale: Any = None  # [inputs]
     bias: Any = None  # [outputs]
     residual: Any = None  # [rows, outputs]
+    extra_x: Any = None  # [rows, extra inputs]
+    extra_weight: Any = None  # [halves, outputs, extra inputs]
 
 
 class _Shared(NamedTuple):
@@ -63,15 +66,17 @@ def product(
     norm: Norm | None = None,
     bias: jax.Array | None = None,  # [outputs], added after the gate
     residual: jax.Array | None = None,  # [rows, outputs]
+    extra: tuple[jax.Array, jax.Array] | None = None,  # a second x and weight, added to the sums
 ) -> jax.Array:  # [rows, outputs]
     """What these blocks cannot fuse, XLA does before or after the kernel."""
+    assert extra is None or (norm is None and blocks.can_take_extra(extra[0].shape[1]))
     if norm is not None and not blocks.fuses_norm:
         x = rms_norm(x, norm)
         norm = None
     if blocks.splits == 1 and blocks.height == SLAB:
-        return _run(x, weight, blocks, norm, bias, residual)[0]
+        return _run(x, weight, blocks, norm, bias, residual, extra)[0]
 
-    terms = list(_run(x, weight, blocks, norm, None, None))
+    terms = list(_run(x, weight, blocks, norm, None, None, extra))
     terms += [addend for addend in (bias, residual) if addend is not None]
     if len(terms) == 1:
         return terms[0]
@@ -87,16 +92,18 @@ def _run(
     norm: Norm | None,
     bias: jax.Array | None,
     residual: jax.Array | None,
+    extra: tuple[jax.Array, jax.Array] | None,
 ) -> jax.Array:  # [splits, rows, outputs]
     rows = len(x)
     outputs = weight.shape[1]
     given = {
-        # The tensor cores read rows in eights.
-        "x": jnp.pad(x, ((0, -rows % 8), (0, 0))),
+        "x": _padded(x),
         "weight": weight,
         "scale": None if norm is None else norm.scale,
         "bias": bias,
         "residual": residual,
+        "extra_x": None if extra is None else _padded(extra[0]),
+        "extra_weight": None if extra is None else extra[1],
     }
     operands = {name: array for name, array in given.items() if array is not None}
 
@@ -123,6 +130,11 @@ def _run(
         ),
         **cluster,
     )(*operands.values())
+
+
+def _padded(x: jax.Array) -> jax.Array:
+    """The tensor cores read rows in eights."""
+    return jnp.pad(x, ((0, -len(x) % 8), (0, 0)))
 
 
 def _scratch_types(blocks: Blocks, rows: int, operands: dict[str, jax.Array]) -> dict[str, Any]:
@@ -176,7 +188,9 @@ class _ThreadBlock:
         blocks = self.blocks
         _, rows, outputs = self.arrays.out.shape
         self.halves, _, self.inputs = self.arrays.weight.shape
-        self.steps = pl.cdiv(self.inputs, blocks.depth * blocks.splits)
+        self.own_steps = pl.cdiv(self.inputs, blocks.depth * blocks.splits)
+        extra_inputs = 0 if self.arrays.extra_x is None else self.arrays.extra_x.shape[1]
+        self.steps = self.own_steps + pl.cdiv(extra_inputs, blocks.depth)
         self.down = pl.cdiv(rows, blocks.rows)
         self.across = pl.cdiv(outputs, blocks.columns * blocks.sharers)
         self.team = lax.axis_index("team")
@@ -226,22 +240,28 @@ class _ThreadBlock:
         shares_x: dict[str, Any] = {"collective_axes": "member"} if blocks.sharers > 1 else {}
         height = min(blocks.rows, arrays.x.shape[0])
 
-        @pl.loop(0, self.steps)
-        def _step(step: jax.Array) -> None:
+        def fetch_step(step: jax.Array, is_extra: bool = False) -> None:
+            x = arrays.extra_x if is_extra else arrays.x
+            weight = arrays.extra_weight if is_extra else arrays.weight
             count = turn * self.steps + step
             stage = lax.rem(count, blocks.stages)
-            span = pl.ds((split * self.steps + step) * blocks.depth, blocks.depth)
+            index = step - self.own_steps if is_extra else split * self.steps + step
+            span = pl.ds(index * blocks.depth, blocks.depth)
             filled = shared.filled.at[stage]
             pl.when(count >= blocks.stages)(lambda: plgpu.barrier_wait(shared.emptied.at[stage]))
             for half in range(self.halves):
-                source = arrays.weight.at[half, pl.ds(column, blocks.columns), span]
+                source = weight.at[half, pl.ds(column, blocks.columns), span]
                 target = shared.weights.at[stage, pl.ds(half * blocks.columns, blocks.columns)]
                 plgpu.copy_gmem_to_smem(source, target, filled)
-            source = arrays.x.at[pl.ds(row, height), span]
+            source = x.at[pl.ds(row, height), span]
             target = shared.xs.at[pl.ds(stage * blocks.pitch, height)]
             plgpu.copy_gmem_to_smem(source, target, filled, **shares_x)
             if arrays.scale is not None:
                 plgpu.copy_gmem_to_smem(arrays.scale.at[span], shared.scales.at[stage], filled)
+
+        pl.loop(0, self.own_steps)(fetch_step)
+        if arrays.extra_x is not None:
+            pl.loop(self.own_steps, self.steps)(functools.partial(fetch_step, is_extra=True))
 
     def work(self, turn: jax.Array) -> None:
         blocks = self.blocks

@@ -18,6 +18,7 @@ from jaxserve.ops.sampling.control import compute_if, update_if
 from jaxserve.ops.sampling.draw import draw
 from jaxserve.ops.sampling.logits import Logits
 from jaxserve.ops.sampling.logprobs import beam_candidates, logprob_table
+from jaxserve.ops.sampling.survivors import Survivors, survivors
 from jaxserve.outputs import table_width
 
 
@@ -47,6 +48,7 @@ class Sampled(NamedTuple):
     tokens: Array  # [rows]; negative where the draw failed
     logprobs: Array  # [rows, width], a logprob table
     candidates: Array  # [rows, SHORTLIST, 2], as `beam_candidates` gives them
+    survivors: Survivors | None  # of the rows that have a top-k
 
 
 def constrain(
@@ -84,6 +86,7 @@ def sample(
     positions: Array,
     logprobs_mode: str,
     max_logprobs: int,
+    lists_survivors: bool = False,
 ) -> Sampled:
     # Greedy rows are not filtered, and report their logprobs at temperature 1.
     greedy = options.temperature == 0
@@ -117,4 +120,6 @@ def sample(
         candidates = partial(beam_candidates, raw, *shortlist)
         return logprobs, compute_if(has_beams, candidates, no_candidates)
 
-    return Sampled(tokens, *compute_if((level > 0) | has_beams, reports, (blank, no_candidates)))
+    reported = compute_if((level > 0) | has_beams, reports, (blank, no_candidates))
+    kept = survivors(logits, cutoff, shortlist, top_k > 0) if lists_survivors else None
+    return Sampled(tokens, *reported, kept)

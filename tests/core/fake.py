@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxserve.core.adapters import Adapter
 from jaxserve.core.beams import BeamSearch
 from jaxserve.core.commit import commit
 from jaxserve.core.constraints import Constraints
@@ -23,6 +24,8 @@ from jaxserve.outputs import table_width
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 
 VOCAB, EOS, MAX_TOP = 7, 0, 2
+# These stand for adapters, where a salt is given. The engine has room for two.
+ADAPTERS = {name: Adapter(name.encode(), np.zeros(1)) for name in ("lora-a", "lora-b", "lora-c")}
 
 
 def digest(*values):
@@ -67,6 +70,7 @@ class Slot:
     salt: str
     key: tuple
     table: dict
+    adapter_number: int
     latest: int | None = None
     parent: int | None = None
     candidates: np.ndarray | None = None
@@ -78,6 +82,7 @@ class FakeDevice:
     def __init__(self, pages, page_size):
         self.page_size = page_size
         self.slots = {}
+        self.adapters = {}  # by number
         self.allowed = {}  # by slot; it outlives the sequence, as the device's mask does
         # Like a key, an entry depends on all the tokens up to it.
         self.cache = np.full((pages, page_size), None)
@@ -85,7 +90,8 @@ class FakeDevice:
     def forward(self, plan):
         for new in plan.admissions:
             table = dict(enumerate(new.pages.tolist()))
-            self.slots[new.slot] = Slot(new.params.salt, new.random_key, table)
+            self.slots[new.slot] = Slot(new.params.salt, new.random_key, table, new.adapter_number)
+            self.adapters[new.adapter_number] = new.adapter
         self._inherit(plan.inheritances)
         self.cache[list(plan.copies)] = self.cache[list(plan.copies.values())]
 
@@ -95,6 +101,7 @@ class FakeDevice:
         for (number, start, stop, stored), pages in zip(chunks, plan.page_table, strict=True):
             slot = self.slots[number]
             assert stop > start
+            assert self.adapters[slot.adapter_number] is ADAPTERS.get(slot.salt), "wrong adapter"
             history = list(self._entry(slot, start - 1)[1]) if start else []
             for position in range(start, stop):
                 token = next(tokens)
@@ -171,18 +178,21 @@ class FakeDevice:
 
 class FakeEngine:
     def __init__(self, pages=64, page_size=4, max_sequences=64, sizes=(64,), caching=True):
-        self.scheduler = Scheduler(PagePool(pages, page_size), max_sequences, sizes, caching)
+        pool = PagePool(pages, page_size)
+        self.scheduler = Scheduler(pool, max_sequences, sizes, caching, max_adapters=2)
         self.device, self.in_flight = FakeDevice(pages, page_size), None
         self.ids = itertools.count()
 
     def prompt(self, tokens, top=None, salt=""):
-        prompt = Prompt(np.array(tokens, np.int32), salt)
+        adapter = ADAPTERS.get(salt)
+        prompt = Prompt(np.array(tokens, np.int32), "" if adapter else salt, adapter=adapter)
+        prompt.stamp = salt
         prompt.scores = None if top is None else PromptScores(top, self.device.page_size)
         return prompt
 
     def add(self, prompt, max_tokens, n=1, beam=None, stop_ids=(EOS,), **options):
         options.setdefault("output_kind", RequestOutputKind.FINAL_ONLY)
-        params = Params(salt=prompt.salt, **options)
+        params = Params(salt=prompt.stamp, **options)
         constraints = Constraints(
             VOCAB, stop_ids=stop_ids, min_tokens=params.min_tokens, phrases=params.phrases
         )
@@ -256,20 +266,20 @@ def expected_output(seq):
     while len(output) < request.max_tokens and not stop_ids & {*output}:
         history = seq.prompt.tokens.tolist() + output
         allowed = list(filter(is_allowed, range(VOCAB)))
-        output.append(next_token(seq.prompt.salt, history, seq.random_key, allowed))
+        output.append(next_token(seq.prompt.stamp, history, seq.random_key, allowed))
     return output
 
 
 def expected_scores(prompt):
     tokens = prompt.tokens.tolist()
-    rows = [score_row(prompt.salt, tokens[: end + 1]) for end in range(1, len(tokens))]
+    rows = [score_row(prompt.stamp, tokens[: end + 1]) for end in range(1, len(tokens))]
     return [row[: prompt.scores.width].tolist() for row in rows]
 
 
 def expected_beams(request):
     """What the same search finds with an engine to itself, the host seeing every step first."""
     engine = FakeEngine(pages=256, page_size=2, caching=False)
-    prompt = engine.prompt(request.prompt.tokens, salt=request.prompt.salt)
+    prompt = engine.prompt(request.prompt.tokens, salt=request.prompt.stamp)
     options = dict(stop=request.params.stop, phrases=request.params.phrases)
     alone = engine.add(prompt, request.max_tokens, beam=request.beams.params, **options)
     engine.finish(overlap=False)
@@ -277,7 +287,7 @@ def expected_beams(request):
         history = prompt.tokens.tolist()
         total = 0
         for token in beam.output:
-            total += next_logprobs(prompt.salt, history)[token]
+            total += next_logprobs(prompt.stamp, history)[token]
             history.append(token)
         assert abs(total - beam.logprob) < 1e-4, "a beam's total is not that of its own tokens"
     return beams(alone)

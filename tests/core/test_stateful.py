@@ -11,6 +11,7 @@ from jaxserve.sampling_params import BeamSearchParams
 from tests.core import fake
 
 EXAMPLES = int(os.environ.get("STATEFUL_EXAMPLES", 0))
+SALTS = st.sampled_from(["", "", "", "other", *fake.ADAPTERS])
 PHRASES = st.sampled_from([(), (), ((3,),), ((1, 2), (4, 4), (5, 6, 1), (2, 3, 5))])
 
 
@@ -42,7 +43,7 @@ class Machine(RuleBasedStateMachine):
     @rule(
         tokens=token_lists(),
         top=st.none() | st.integers(0, fake.MAX_TOP),
-        salt=st.sampled_from(["", "", "", "other"]),
+        salt=SALTS,
         groups=st.lists(st.tuples(st.integers(1, 4), st.integers(0, 12)), min_size=1, max_size=3),
         phrases=PHRASES,
         min_tokens=st.sampled_from([0, 0, 3]),
@@ -60,22 +61,24 @@ class Machine(RuleBasedStateMachine):
     def continue_an_answer(self, top):
         seq = next(request.sequences[0] for request in self.live if request.sequences[0].output)
         tokens = [*seq.prompt.tokens, *seq.output, 1][: self.capacity]
-        self.live.append(self.engine.add(self.engine.prompt(tokens, top, seq.prompt.salt), 1))
+        self.live.append(self.engine.add(self.engine.prompt(tokens, top, seq.prompt.stamp), 1))
 
     @rule(
         tokens=token_lists(),
         width=st.integers(1, 4),
         max_tokens=st.integers(1, 8),
         stop=st.sampled_from([None, None, ["repeat"]]),
+        salt=SALTS,
         phrases=PHRASES,
     )
-    def add_beams(self, tokens, width, max_tokens, stop, phrases):
+    def add_beams(self, tokens, width, max_tokens, stop, salt, phrases):
         pool, width = self.scheduler.pool, min(width, self.scheduler.max_sequences)
         shared = (len(tokens) - 1) // pool.page_size
         for most in range(max_tokens, 0, -1):
             if shared + width * (pool.pages_for(len(tokens) + most - 1) - shared) <= pool.total:
                 options = dict(beam=BeamSearchParams(width, most), stop=stop, phrases=phrases)
-                self.live.append(self.engine.add(self.engine.prompt(tokens), most, **options))
+                prompt = self.engine.prompt(tokens, salt=salt)
+                self.live.append(self.engine.add(prompt, most, **options))
                 return
 
     @rule(overlaps=st.lists(st.sampled_from([True, True, False]), min_size=1, max_size=8))

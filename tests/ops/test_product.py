@@ -1,5 +1,6 @@
 """The fused product against float64, with the blocks that the backend chooses for it."""
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -10,10 +11,12 @@ import pytest
 
 from jaxserve.ops.backend import Backend
 from jaxserve.ops.linear.blocks import SLAB, Shape, choose_blocks
+from jaxserve.ops.linear.low_rank import Factors
 from jaxserve.ops.norm import Norm
 from tests.ops.kernels import interpreted, lowers_for_cuda, needs_interpreter, on_hopper
 
 EPS = 0.5  # large enough to matter
+ADAPTERS = 4
 
 
 class Case(NamedTuple):
@@ -22,9 +25,11 @@ class Case(NamedTuple):
     inputs: int
     outputs: int
     dtype: Any = jnp.bfloat16
+    lora: int = 0  # columns of all adapters
 
     def __str__(self):
-        return f"{self.use}-{self.rows}x{self.inputs}x{self.outputs}-{self.dtype.__name__}"
+        sizes = f"{self.rows}x{self.inputs}x{self.outputs}" + f"+{self.lora}" * bool(self.lora)
+        return f"{self.use}-{sizes}-{self.dtype.__name__}"
 
     def shapes(self):
         halves = (2,) if self.use == "gate" else ()
@@ -35,6 +40,9 @@ class Case(NamedTuple):
             shapes["bias"] = (self.outputs,)
         if self.use in ("out", "all"):
             shapes["residual"] = (self.rows, self.outputs)
+        if self.lora:
+            shapes["a"] = (self.lora, self.inputs)
+            shapes["b"] = (*halves, self.outputs, self.lora)
         return shapes
 
 
@@ -54,12 +62,29 @@ CASES = [
     Case("out", 32, 8960, 1536),
     Case("out", 224, 1536, 576),
     Case("out", 384, 8960, 1536),
+    Case("qkv", 16, 1536, 2048, lora=192),
+    Case("qkv", 64, 3584, 4608, lora=192),
+    Case("gate", 1, 1536, 8960, lora=128),
+    Case("gate", 16, 1536, 8960, lora=32),
+    Case("gate", 256, 1536, 8960, lora=128),
+    Case("gate", 1001, 576, 1600, lora=192),
+    Case("out", 256, 8960, 1536, lora=64),
 ]
+
+
+def uses(rows):
+    """The rows take the adapters in turn, and then none."""
+    return np.arange(rows)[:, None] % (ADAPTERS + 1) == np.arange(ADAPTERS)
 
 
 def linear(multiprocessors):
     def call(arrays):
-        return Backend("hopper", multiprocessors).linear(
+        backend = Backend("hopper", multiprocessors)
+        product = backend.linear
+        if "a" in arrays:
+            factors = Factors(arrays["a"], arrays["b"])
+            product = functools.partial(backend.adapted_linear, factors, uses(len(arrays["x"])))
+        return product(
             arrays["x"],
             arrays["weight"],
             arrays.get("bias"),
@@ -71,10 +96,12 @@ def linear(multiprocessors):
     return call
 
 
-def in_float64(x, weight, scale=None, bias=0, residual=0):
+def in_float64(x, weight, scale=None, bias=0, residual=0, a=None, b=None):
     if scale is not None:
         x = x * scale / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + EPS)
     y = x @ weight.swapaxes(-1, -2)
+    if a is not None:
+        y += (x @ a.T * uses(len(x)).repeat(len(a) // ADAPTERS, axis=1)) @ b.swapaxes(-1, -2)
     if weight.ndim == 3:
         y = y[0] / (1 + np.exp(-y[0])) * y[1]
     return y + bias + residual
@@ -84,6 +111,9 @@ def assert_is_right(case, multiprocessors):
     rng = np.random.default_rng(case.rows)
     arrays = {name: rng.standard_normal(shape, np.float32) for name, shape in case.shapes().items()}
     arrays["weight"] *= 2 / case.inputs**0.5
+    if case.lora:
+        arrays["a"] /= case.inputs**0.5
+        arrays["b"] /= case.lora**0.5
     arrays["x"] *= rng.uniform(0.5, 2, (case.rows, 1))  # Each row has a norm of its own.
     arrays = {name: array.astype(case.dtype) for name, array in arrays.items()}
     want = in_float64(**{name: array.astype(float) for name, array in arrays.items()})
@@ -111,6 +141,14 @@ def test_lowers_for_cuda(case):
         Case("gate", 96, 640, 64),
         Case("gate", 256, 192, 256),
         Case("out", 128, 576, 64),
+        Case("all", 8, 576, 96, lora=64),
+        Case("all", 64, 576, 320, lora=192),
+        Case("gate", 1, 256, 64, lora=128),
+        Case("gate", 12, 576, 128, lora=192),
+        Case("gate", 64, 256, 256, lora=32),
+        Case("gate", 96, 640, 64, lora=128),
+        Case("gate", 256, 192, 256, lora=128),
+        Case("out", 128, 576, 64, lora=64),
     ],
     ids=str,
 )
@@ -145,6 +183,18 @@ def test_blocks_fit_the_card(multiprocessors):
         assert blocks.stages >= 3
         assert multiplied <= 192
         assert blocks.teams * blocks.sharers <= multiprocessors
+
+
+def test_an_update_below_the_result_s_rounding_still_counts_on_average():
+    rng = np.random.default_rng(0)
+    x, weight = rng.standard_normal((2, 256, 64)).astype(jnp.bfloat16)
+    small = 2.0**-11  # The update is this much of the product, and bfloat16 has eight bits.
+    factors = Factors(np.eye(64, dtype=jnp.bfloat16), (weight * small).astype(jnp.bfloat16))
+    call = jax.jit(Backend().adapted_linear)
+    off, on = (
+        np.asarray(call(factors, np.full((256, 1), use), x, weight), float) for use in (False, True)
+    )
+    assert ((on - off) * off).sum() / (off * off).sum() == pytest.approx(small, rel=0.1)
 
 
 def test_a_float16_norm_is_not_fused():

@@ -10,42 +10,45 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxserve.models.context import Cache, Context, ImageFeatures
-from jaxserve.models.weights.blueprint import Blueprint
+from jaxserve.models.weights.adapter_layout import AdapterLayout
 from jaxserve.ops.attention.paged import PagedAttention
 from jaxserve.ops.sampling.logits import Logits
 from jaxserve.ops.sampling.logprobs import logprob_table, scan_rows
 from jaxserve.runtime.geometry import Geometry
+from jaxserve.runtime.programs.adapters import adapters_of, finishing_context
 from jaxserve.runtime.programs.inputs import forward_packing, work_spans
 from jaxserve.runtime.programs.program import Program
 from jaxserve.runtime.programs.state import ints
 
 
-def model_programs(geometry: Geometry, blueprint: Blueprint) -> Iterator[Program]:
+def model_programs(geometry: Geometry, layout: AdapterLayout) -> Iterator[Program]:
     for size in reversed(geometry.token_buckets):
         yield Program(
             "forward",
             size,
-            partial(forward, geometry, blueprint, size),
+            partial(forward, geometry, layout, size),
             inputs=(forward_packing(geometry, size).shape,),
-            reads=("weights", "latest", "deepstack"),
-            updates=("kv", "history", "page_table", "hidden", "draws"),
+            reads=("weights", "factors", "slot_adapters", "latest", "deepstack"),
+            updates=("kv", "history", "page_table", "hidden", "draws", "hidden_adapters"),
         )
     for size in geometry.score_buckets:
         for top in {min(1, geometry.max_logprobs), geometry.max_logprobs}:
             yield Program(
                 f"score_top{top}",
                 size,
-                partial(score, blueprint, top, min(size, geometry.score_chunk)),
+                partial(score, layout, top, min(size, geometry.score_chunk)),
                 inputs=(ints(2, size),),
-                reads=("weights", "hidden"),
+                reads=("weights", "factors", "hidden", "hidden_adapters"),
             )
 
 
 def forward(
     geometry: Geometry,
-    blueprint: Blueprint,
+    layout: AdapterLayout,
     size: int,
     weights: list[Array],
+    factors: list[Array],
+    slot_adapters: Array | None,
     latest: Array,
     deepstack: list[Array],
     caches: list[Cache],
@@ -53,10 +56,11 @@ def forward(
     page_table: Array,
     hidden: Array,
     draws: Array,
+    hidden_adapters: Array | None,
     packed: Array,
-) -> tuple[list[Cache], Array, Array, Array, Array, None]:
+) -> tuple[list[Cache], Array, Array, Array, Array, Array | None, None]:
     """Runs `size` tokens through the model, into the pages and the first rows of `hidden`."""
-    model = blueprint.bind(weights)
+    model = layout.bind(weights, factors)
     batch = forward_packing(geometry, size).unpack(packed)
     tokens = jnp.where(batch.tokens < 0, jnp.take(latest, batch.slots, mode="clip"), batch.tokens)
 
@@ -72,6 +76,7 @@ def forward(
         backend=geometry.backend,
         rotations=model.rotations(batch.positions),
         attend=PagedAttention(geometry.attentions(size), batch.cache_indices, page_table, works),
+        adapters=adapters_of(layout, slot_adapters, batch.slots),
     )
     if geometry.model.vision:
         added = [features[:size] for features in deepstack]
@@ -82,18 +87,29 @@ def forward(
     hidden = lax.dynamic_update_slice(hidden, x, (0, 0))
     # Handed on here, so that the sampler needs no transfer of its own.
     draws = lax.dynamic_update_slice(draws, batch.draws, (0, 0))
-    return caches, history, page_table, hidden, draws, None
+    if slot_adapters is not None and hidden_adapters is not None:
+        numbers = jnp.take(slot_adapters, batch.slots, axis=0, mode="clip")
+        hidden_adapters = lax.dynamic_update_slice(hidden_adapters, numbers, (0, 0))
+    return caches, history, page_table, hidden, draws, hidden_adapters, None
 
 
 def score(
-    blueprint: Blueprint, top: int, chunk: int, weights: list[Array], hidden: Array, pairs: Array
+    layout: AdapterLayout,
+    top: int,
+    chunk: int,
+    weights: list[Array],
+    factors: list[Array],
+    hidden: Array,
+    hidden_adapters: Array | None,
+    pairs: Array,
 ) -> tuple[Array]:
     """Prompt logprobs, for `pairs` [2, positions] of a hidden row and the token that follows it."""
-    model = blueprint.bind(weights)
+    model = layout.bind(weights, factors)
     rows, tokens = pairs
 
     def table(x: Array, tokens: Array) -> Array:
         return logprob_table(Logits.of(model.logits(x, Context())), tokens, top)
 
-    x = model.finish(jnp.take(hidden, rows, axis=0, mode="clip"), Context())
+    context = finishing_context(layout, hidden_adapters, rows)
+    x = model.finish(jnp.take(hidden, rows, axis=0, mode="clip"), context)
     return (scan_rows(table, x, tokens, chunk),)

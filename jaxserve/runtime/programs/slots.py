@@ -15,14 +15,15 @@ from jaxserve.runtime.programs.state import State, ints
 
 # Each of these programs writes whole rows of the tables that it names.
 _WRITERS = {
-    "write_options": ("options", "page_table"),
+    "write_options": ("options", "page_table", "slot_adapters"),
     "write_banned": ("banned",),
     "write_biases": ("biases",),
 }
 
 
 def slot_programs(geometry: Geometry, state: State) -> Iterator[Program]:
-    for name, tables in _WRITERS.items():
+    for name, named in _WRITERS.items():
+        tables = tuple(table for table in named if getattr(state, table) is not None)
         width = 1 + sum(getattr(state, table).shape[1] for table in tables)
         for size in geometry.write_buckets:
             yield Program(name, size, write_rows, (ints(size, width),), updates=tables)

@@ -9,7 +9,7 @@ from jax import ShapeDtypeStruct
 
 from jaxserve.models.sharding import split
 from jaxserve.models.spec import BufferSpec
-from jaxserve.models.weights.blueprint import Blueprint
+from jaxserve.models.weights.adapter_layout import AdapterLayout
 from jaxserve.ops.sampling.filters import SHORTLIST
 from jaxserve.ops.sampling.pipeline import Options
 from jaxserve.runtime.geometry import Geometry
@@ -23,6 +23,7 @@ class State(NamedTuple):
     """
 
     weights: list[ShapeDtypeStruct]
+    factors: list[ShapeDtypeStruct]  # of unmerged LoRA adapters, divided like the weights
 
     # By page.
     kv: list[tuple[ShapeDtypeStruct, ...]]  # one cache a layer
@@ -36,15 +37,17 @@ class State(NamedTuple):
     latest: ShapeDtypeStruct  # the token drawn last, which the host may not have seen yet
     candidates: ShapeDtypeStruct  # a beam's best next tokens
     parents: ShapeDtypeStruct  # the slot of the beam that a beam continues
+    slot_adapters: ShapeDtypeStruct | None  # the number of the sequence's adapter
 
     # From one program of a step to the next.
     hidden: ShapeDtypeStruct
+    hidden_adapters: ShapeDtypeStruct | None  # the number of each row's adapter
     deepstack: list[ShapeDtypeStruct]  # like `hidden`: image features for the first layers
     draws: ShapeDtypeStruct  # each draw's row of `hidden`, its slot and its position
     image_features: ShapeDtypeStruct | None
 
 
-def state_shapes(geometry: Geometry, blueprint: Blueprint) -> State:
+def state_shapes(geometry: Geometry, layout: AdapterLayout) -> State:
     mesh = geometry.mesh
     slots = geometry.max_sequences
 
@@ -59,7 +62,8 @@ def state_shapes(geometry: Geometry, blueprint: Blueprint) -> State:
     features = activations(geometry.feature_rows, 1 + depth) if geometry.image_buckets else None
 
     return State(
-        weights=blueprint.shapes,
+        weights=layout.blueprint.shapes,
+        factors=layout.shapes,
         kv=[tuple(map(cache, layer.buffers)) for layer in geometry.caches],
         history=ints(geometry.pages, geometry.page_size),
         page_table=ints(slots, geometry.table_width),
@@ -69,7 +73,9 @@ def state_shapes(geometry: Geometry, blueprint: Blueprint) -> State:
         latest=ints(slots),
         candidates=ints(slots, SHORTLIST, 2),
         parents=ints(slots),
+        slot_adapters=ints(slots, 1) if layout.count else None,
         hidden=activations(geometry.max_tokens),
+        hidden_adapters=ints(geometry.max_tokens, 1) if layout.count else None,
         deepstack=[activations(geometry.max_tokens)] * depth,
         draws=ints(3, geometry.row_buckets[-1]),
         image_features=features,

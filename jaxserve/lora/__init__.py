@@ -1,0 +1,1 @@
+"""LoRA adapters that are served without merging, under the module names that vLLM has."""
