@@ -30,7 +30,11 @@ def add_rollout_routes(app: FastAPI, posts: APIRouter, service: Service) -> None
 
     @app.get("/server_info")
     async def server_info() -> dict[str, Any]:
-        return {"logprobs_mode": service.llm.engine_config.logprobs_mode}
+        config = service.llm.engine_config
+        return {
+            "logprobs_mode": config.logprobs_mode,
+            "return_sampling_mask": config.return_sampling_mask,
+        }
 
     @posts.post("/rollouts")
     async def rollouts(body: RolloutBody, request: Request) -> Response:

@@ -66,10 +66,13 @@ def build(kind, folder, output, options=ROOMY, extra=None, prompts=QUESTIONS, **
     )
 
 
-def scored(model, prompt, completion, temperature=1.0, **inputs):
+def scored(model, prompt, completion, temperature=1.0, mask=None, **inputs):
     with torch.no_grad():
         logits = model(torch.tensor([prompt + completion]), **inputs).logits
-    logprobs = (logits[0, len(prompt) - 1 : -1] / temperature).log_softmax(-1)
+    logits = logits[0, len(prompt) - 1 : -1] / temperature
+    for row, ids in zip(logits, mask or [], strict=False):
+        row[~torch.isin(torch.arange(len(row)), torch.tensor(ids))] = -torch.inf
+    logprobs = logits.log_softmax(-1)
     return logprobs[range(len(completion)), completion].numpy()
 
 
@@ -83,7 +86,9 @@ def train_checked(trainer):
         samples = sample(prompts)
         for prompt, found in zip(prompts, samples, strict=True):
             ids = prompt["prompt_token_ids"]
-            expected = scored(trainer.model, ids, found.token_ids, trainer.temperature)
+            expected = scored(
+                trainer.model, ids, found.token_ids, trainer.temperature, found.sampling_mask
+            )
             np.testing.assert_allclose(found.logprobs, expected, atol=1e-3)
         probes[trainer.state.global_step] = scored(trainer.model, [9], [10, 11, 12])
         return samples
@@ -108,9 +113,11 @@ def test_grpo_colocated_with_lora_sleep_and_filters(old, tmp_path):
 
     extra = dict(peft_config=LoraConfig(r=4, target_modules="all-linear"))
     trainer = build("GRPO", old, tmp_path, extra=extra, vllm_enable_sleep_mode=True, **FILTERS)
-    with trainer.vllm_generation.llm as llm:
+    with trainer.vllm_generation.engine as llm:
         assert_ratio_is_one(train_checked(trainer))
         assert llm.is_sleeping() and llm.stats().generated_tokens > 64
+        *_, masks = trainer.vllm_generation.generate([[9]], None, 1)
+        assert 1 <= len(masks[0][0]) <= FILTERS["top_k"]
 
 
 def test_grpo_calls_tools(old, tmp_path):
@@ -142,7 +149,7 @@ def test_grpo_calls_tools(old, tmp_path):
         max_completion_length=300,
         per_device_train_batch_size=4,
     )
-    with trainer.vllm_generation.llm:
+    with trainer.vllm_generation.engine:
         assert_ratio_is_one(train_checked(trainer))
     assert len(asked) == 4 * STEPS
 
@@ -155,7 +162,7 @@ def test_other_trainers_sample_from_their_latest_weights(kind, old, new, tmp_pat
     trainer = build(kind, old, tmp_path, extra=extra, per_device_train_batch_size=4)
     generation = trainer.vllm_generation
     generation._params.logprobs = 0  # These trainers ask for none.
-    with generation.llm:
+    with generation.engine:
         train_checked(trainer)
 
 
@@ -196,6 +203,7 @@ def test_grpo_against_a_server(seeing, tmp_path, monkeypatch):
             expected = scored(trainer.model, prompt, completion, FILTERS["temperature"], **inputs)
             np.testing.assert_allclose(np.ravel(found), expected, atol=1e-3)
 
-        generation._client.logprobs_mode = "raw_logprobs"
-        with pytest.raises(ValueError, match="--logprobs-mode temperature_logprobs"):
-            generation.get_server_info()
+        for mode in ("raw_logprobs", "processed_logprobs"):
+            generation._client.info["logprobs_mode"] = mode
+            with pytest.raises(ValueError, match="--logprobs-mode temperature_logprobs"):
+                generation.get_server_info()

@@ -25,6 +25,7 @@ _CONNECT_SECONDS = 30
 class Sample(NamedTuple):
     token_ids: list[int]
     logprobs: list[float]
+    sampling_mask: list[list[int]] | None = None
 
 
 class Client:
@@ -36,7 +37,7 @@ class Client:
         deadline = time.monotonic() + timeout
         while True:
             try:
-                self.logprobs_mode = self._call("GET", "/server_info")["logprobs_mode"]
+                self.info = self._call("GET", "/server_info")
                 return
             except requests.ConnectionError as error:
                 if time.monotonic() > deadline:

@@ -26,9 +26,11 @@ def generation(engine_options: dict[str, Any], mode: str, **settings: Any) -> Ge
 class Generation(VLLMGeneration):
     def __init__(self, engine_options: dict[str, Any], **settings: Any) -> None:
         self.engine_options = engine_options
+        # Whether TRL should normalize over the ids that each token was drawn from, as we then do.
+        self._uses_masks = settings.get("return_sampling_mask", False)
         super().__init__(**settings)
-        # With False, TRL warns that the importance ratio is biased. Logprobs over the whole
-        # vocabulary need no mask to match its own.
+        # With False, TRL warns that the importance ratio is biased. Without masks our logprobs are
+        # over the whole vocabulary, as its own then are, so it is not.
         self.return_sampling_mask = True
         self.accelerator.wait_for_everyone()
 
@@ -52,7 +54,9 @@ class Generation(VLLMGeneration):
         # TRL has room for alternatives at each position.
         logprobs = [[[logprob] for logprob in sample.logprobs] for sample in samples]
         logprob_ids = [[[token] for token in completion] for completion in completions]
-        return prompts, completions, logprobs, logprob_ids, None
+        masks = [sample.sampling_mask for sample in samples]
+        has_masks = self._uses_masks and None not in masks
+        return prompts, completions, logprobs, logprob_ids, masks if has_masks else None
 
     def _sample(self, prompts: list[Any]) -> list[Sample]:
         raise NotImplementedError
@@ -96,31 +100,37 @@ class Colocated(Generation):
             max_model_len=self.max_model_length,
             enable_sleep_mode=self.enable_sleep_mode,
         )
+        if self._uses_masks and self._params.top_k > 0:
+            options |= dict(return_sampling_mask=True, logprobs_mode="processed_logprobs")
         options |= self.engine_options
-        self.llm = colocated.build(self.model.name_or_path, self.accelerator, **options)
+        self.engine = colocated.build(self.model.name_or_path, self.accelerator, **options)
         self._has_weights = False
-        # TRL's loop over tool calls reads the limit here.
-        stepper: Any = self.llm.llm_engine
-        stepper.model_config = SimpleNamespace(max_model_len=self.llm.max_model_len)
+        self._uses_masks &= self.engine.engine_config.logprobs_mode == "processed_logprobs"
+        # All that TRL reads of vLLM's engine is this, in its loop over tool calls.
+        limits = SimpleNamespace(max_model_len=self.engine.max_model_len)
+        self.llm = SimpleNamespace(llm_engine=SimpleNamespace(model_config=limits))
 
     def sync_weights(self) -> None:
-        colocated.wake(self.llm, "weights")
-        self.llm.load_weights(self._iter_named_params())
+        colocated.wake(self.engine, "weights")
+        self.engine.load_weights(self._iter_named_params())
         self._has_weights = True
 
     def _sample(self, prompts: list[Any]) -> list[Sample]:
-        prompts, own = colocated.pooled(self.llm, prompts, self.accelerator.process_index)
+        prompts, own = colocated.pooled(self.engine, prompts, self.accelerator.process_index)
         try:
             if not self._has_weights:
                 self.sync_weights()
-            colocated.wake(self.llm, "kv_cache")
-            outputs = self.llm.generate(prompts, self._params, use_tqdm=False)
+            colocated.wake(self.engine, "kv_cache")
+            outputs = self.engine.generate(prompts, self._params, use_tqdm=False)
         finally:
             if self.enable_sleep_mode:
                 self._has_weights = False
-                self.llm.sleep(level=2)
-        samples = [only_sample(output) for output in outputs[own]]
-        return [Sample(sample.token_ids, sampled_logprobs(sample)) for sample in samples]
+                self.engine.sleep(level=2)
+        samples = []
+        for sample in map(only_sample, outputs[own]):
+            mask = None if sample.sampling_mask is None else sample.sampling_mask.token_ids
+            samples.append(Sample(sample.token_ids, sampled_logprobs(sample), mask))
+        return samples
 
 
 class Served(Generation):
@@ -135,15 +145,19 @@ class Served(Generation):
         if self.accelerator.is_main_process:
             url = self.server_base_url or f"http://{self.server_host}:{self.server_port}"
             self._client = Client(url, self.server_timeout)
+            self._uses_masks &= self._client.info["logprobs_mode"] == "processed_logprobs"
+        (self._uses_masks,) = broadcast_object_list([self._uses_masks])
 
     def get_server_info(self) -> dict[str, Any]:
         """TRL calls this if it will use the logprobs. The answer is the one that it accepts."""
-        mode = self._client.logprobs_mode
+        mode = self._client.info["logprobs_mode"]
+        is_masked = self._uses_masks and self._client.info["return_sampling_mask"]
         is_unscaled = mode == "raw_logprobs" and self._body["temperature"] == 1
-        if mode != "temperature_logprobs" and not is_unscaled:
+        if not (mode == "temperature_logprobs" or is_masked or is_unscaled):
             raise ValueError(
                 f"the server's {mode} would bias the importance ratio; "
-                "start it with --logprobs-mode temperature_logprobs"
+                "start it with --logprobs-mode temperature_logprobs or, if top_k is set, "
+                "with --logprobs-mode processed_logprobs --return-sampling-mask"
             )
         return {"model_config": dict(logprobs_mode="processed_logprobs", return_sampling_mask=True)}
 
