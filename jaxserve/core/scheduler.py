@@ -11,12 +11,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxserve.core.adapters import Adapter, AdapterPool
-from jaxserve.core.beams import device_can_choose
+from jaxserve.core.beam_steps import inherit, rank_when_complete
 from jaxserve.core.budget import BACKLOG_SHARE, token_budget
 from jaxserve.core.pages import PagePool
-from jaxserve.core.plan import UNSEEN, Admission, Inheritance
+from jaxserve.core.plan import Admission
 from jaxserve.core.prefix_cache import CachedPage
 from jaxserve.core.request import Batch, Request, Sequence
+from jaxserve.core.reuse import cached_pages, offer_pages
 from jaxserve.core.slots import SlotPool
 from jaxserve.core.step import Step
 from jaxserve.sampling_params import RequestOutputKind
@@ -168,6 +169,9 @@ class Scheduler:
             needed += (first.prompt.length - 1) // self.pool.page_size - leased
         return needed + promised <= self.pool.available
 
+    def _cached_pages(self, seq: Sequence) -> list[CachedPage]:
+        return cached_pages(self.pool, seq) if self.prefix_caching else []
+
     def _pages_past_fork(self, seq: Sequence) -> int:
         return self.pool.pages_for(seq.length) - (seq.prompt.length - 1) // self.pool.page_size
 
@@ -183,7 +187,7 @@ class Scheduler:
         generated = len(seq.output) + seq.in_flight
         if seq.in_flight and generated >= request.max_tokens:
             return
-        if request.beams and not self._inherit(request, step):
+        if request.beams and not inherit(request, step):
             return
         if seq.lease is None:
             self._open_lease(seq, step)
@@ -218,10 +222,10 @@ class Scheduler:
             self.counts.prompt_tokens_computed += min(stop, prompt.length) - start
         fills_a_page = stop >= (seq.offered_pages + 1) * self.pool.page_size
         if fills_a_page and self.prefix_caching and not seq.is_stale:
-            self._offer_pages(seq)
+            offer_pages(self.pool, seq)
         if stop == length:
             if request.beams:
-                self._rank_when_complete(request, step)
+                rank_when_complete(request, step)
             else:
                 seq.in_flight += 1
 
@@ -285,77 +289,6 @@ class Scheduler:
         request.has_let_pass = True
         for seq in [seq for seq in self.waiting if not self.adapters.holds(seq.prompt.adapter)]:
             self.waiting.move_to_end(seq)
-
-    # Beams
-
-    def _rank_when_complete(self, request: Request, step: Step) -> None:
-        """Counts a beam's draw. Under a small budget a search's draws take several steps."""
-        search = request.beams
-        assert search
-        search.drawn += 1
-        if search.drawn == search.width:
-            search.drawn = 0
-            search.must_inherit = True
-            step.searches.append(request)
-            for beam in request.sequences:
-                beam.in_flight += 1
-
-    def _inherit(self, request: Request, step: Step) -> bool:
-        """Has the beams take over their parents' histories. False if they must wait instead."""
-        search = request.beams
-        assert search
-        if not search.must_inherit:
-            return True
-        beams = request.sequences
-        is_unseen = beams[0].in_flight > 0
-        if is_unseen and not device_can_choose(request.stop_rule):
-            return False
-        search.must_inherit = False
-        for index, beam in enumerate(beams):
-            parent = UNSEEN if is_unseen else beams[search.parents[index]].slot
-            assert beam.slot is not None and parent is not None
-            step.inheritances.append(Inheritance(beam.slot, parent, beam.computed))
-        return True
-
-    # The prefix cache
-
-    def _final_tokens(self, seq: Sequence) -> int:
-        """Tokens that cannot change, so their pages may be cached. A beam's output can."""
-        return seq.prompt.length + (0 if seq.request.beams else len(seq.output))
-
-    def _cached_pages(self, seq: Sequence) -> list[CachedPage]:
-        """The longest run of cached pages that leaves the sequence a token to compute."""
-        if not self.prefix_caching:
-            return []
-        page_size = self.pool.page_size
-        seq.prompt.name_pages(page_size)
-        scores = seq.prompt.scores
-        if scores and scores.planned == seq.prompt.length:
-            scores = None
-        hits = []
-        for page in range(min(self._final_tokens(seq), seq.length - 1) // page_size):
-            hit = self.pool.cache.get(seq.page_key(page, page_size))
-            if hit is None or (scores and scores.lacks(page) and not scores.can_borrow(hit.scores)):
-                break
-            hits.append(hit)
-        return hits
-
-    def _offer_pages(self, seq: Sequence) -> None:
-        """Offers full pages to the cache as soon as they are planned.
-
-        Each layer writes all its keys before it reads any, so a sequence admitted later in this
-        same step can use them already.
-        """
-        assert seq.lease
-        page_size = self.pool.page_size
-        prompt = seq.prompt
-        full = min(seq.computed, self._final_tokens(seq)) // page_size
-        for page in range(seq.offered_pages, full):
-            scores = None
-            if prompt.scores and page < len(prompt.keys):
-                scores = prompt.scores.blocks[page]
-            self.pool.cache.add(seq.page_key(page, page_size), seq.lease.pages[page], scores)
-            seq.offered_pages = page + 1
 
     # Leaving
 
