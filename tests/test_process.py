@@ -50,7 +50,13 @@ print(json.dumps([name for name in before if before[name] != after[name]]))
 """
 # Integrations import what the framework that they serve has brought.
 BROUGHT = {"accelerate", "deepspeed", "pyarrow"}
-DISTRIBUTIONS = {"PIL": "pillow", "orbax": "orbax_checkpoint", "jaxlib": "jax"}
+DISTRIBUTIONS = {
+    "PIL": "pillow",
+    "orbax": "orbax_checkpoint",
+    "jaxlib": "jax",
+    "swift": "ms_swift",
+    "tunix": "google_tunix",
+}
 
 
 def test_an_engine_changes_no_setting_of_the_process_and_caches_its_own_programs(tmp_path):
@@ -64,7 +70,7 @@ def test_an_engine_changes_no_setting_of_the_process_and_caches_its_own_programs
 def test_every_import_is_a_declared_dependency():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     requirements = list(project["dependencies"])
-    for extra in ("eval", "ray", "trl"):
+    for extra in ("eval", "ray", "swift", "trl", "tunix", "verl"):
         requirements += project["optional-dependencies"][extra]
     declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in requirements}
 
