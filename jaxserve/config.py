@@ -97,6 +97,7 @@ class EngineConfig:
     hf_token: str | None = _option(None, "for the hub, in place of HF_TOKEN", secret=True)
     hf_overrides: Mapping[str, Any] | None = _option(None, "values that replace config.json's")
     return_sampling_mask: bool = _option(False, "give the ids that each token was drawn from")
+    enable_return_routed_experts: bool = _option(False, "give the experts that each token used")
     enable_lora: bool = _option(False, "take LoRA adapters with requests, without merging them")
     max_loras: int = _option(1, "most adapters on the device, and so in one batch")
     max_lora_rank: int = _option(16, "highest rank of an adapter")

@@ -212,6 +212,8 @@ class CompletionOutput:
     stop_reason: int | str | None = None
     weight_versions: list[WeightVersionSpan] | None = field(default=None, compare=False)  # at end
     sampling_mask: SamplingMask | None = None  # with `return_sampling_mask`, unless greedy
+    # With `enable_return_routed_experts`, at the end: int16 [prompt + generated - 1, layers, top_k]
+    routed_experts: np.ndarray | None = field(default=None, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None

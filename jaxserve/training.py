@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -36,18 +36,25 @@ def token_logprobs(
     temperature: ArrayLike = 1.0,
     dtype: DTypeLike | None = None,
     chunk_size: int = 1024,
+    routed_experts: ArrayLike | None = None,  # [batch, length - 1, layers, top_k]
 ) -> Array:  # [batch, length] float32
     """The logprob of each token given those before it. The first column is zero.
 
     `config` is `LLM.model_config`, and `weights` is like `LLM.get_weights()`. The arithmetic is in
     `dtype`, by default that of the weights. Logits exist for `chunk_size` tokens at a time and
     activations for one layer at a time: the backward pass computes them again.
+
+    `routed_experts` replaces the routers' choices, except where it is negative. The experts' shares
+    still come from the routers, which so get their gradients.
     """
     tokens = jnp.asarray(tokens)
     if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(f"tokens must be [batch, length] ids, not {tokens.dtype}{tokens.shape}")
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
+    replayed: Sequence[Array | None] = [None] * config.num_layers
+    if routed_experts is not None:
+        replayed = _by_layer(config, routed_experts, tokens.shape)
     given = _bind(config, weights)
     dtype = jnp.dtype(given.head.weight.get_value().dtype if dtype is None else dtype)
     model = _cast(given, dtype)
@@ -58,8 +65,11 @@ def token_logprobs(
     attend = _CausalAttention(length, chunk_size)
     context = Context(rotations=model.rotations(positions), attend=attend)
 
-    def run_layer(x: Array, layer: Layer) -> tuple[Array, None]:
-        return layer(x, None, context)
+    def run_layer(x: Array, inputs: tuple[Layer, Array | None]) -> tuple[Array, None]:
+        layer, experts = inputs
+        x, _ = layer.mix(x, None, context)
+        x, _ = layer.feed_forward(x, context, experts)
+        return x, None
 
     def score_chunk(x: Array, targets: Array) -> Array:
         # The head is cast for each chunk, so that its gradients add up in the given precision.
@@ -69,7 +79,8 @@ def token_logprobs(
 
     # Rows are cast after the lookup, so that their gradients add up in the given precision.
     x = given.embed(flat, context).astype(dtype)
-    for _, alike in itertools.groupby(model.layers, jax.tree.structure):
+    inputs = zip(model.layers, replayed, strict=True)
+    for _, alike in itertools.groupby(inputs, jax.tree.structure):
         layers = jax.tree.map(lambda *leaves: jnp.stack(leaves), *alike)
         x, _ = jax.lax.scan(jax.checkpoint(run_layer), x, layers)
 
@@ -81,26 +92,47 @@ def token_logprobs(
     return jnp.pad(scores[:, :-1], ((0, 0), (1, 0)))
 
 
+def _by_layer(config: ModelConfig, routed: ArrayLike, shape: tuple[int, ...]) -> list[Array]:
+    """Each layer's [batch * length, top_k]. The last token predicts nothing, so it has none."""
+    if config.experts is None:
+        raise ValueError(f"routed_experts was given, but this {config.architecture} has no experts")
+    routed = jnp.asarray(routed)
+    wanted = (shape[0], shape[1] - 1, config.num_layers, config.experts.top_k)
+    if routed.shape != wanted or not jnp.issubdtype(routed.dtype, jnp.integer):
+        raise ValueError(
+            f"routed_experts must be [batch, length - 1, layers, top_k] = {wanted} integers, "
+            f"not {routed.dtype}{routed.shape}"
+        )
+    padded = jnp.pad(routed.astype(jnp.int32), ((0, 0), (0, 1), (0, 0), (0, 0)))
+    return list(padded.reshape(-1, *wanted[2:]).swapaxes(0, 1))
+
+
 def _bind(config: ModelConfig, tensors: Mapping[str, Any]) -> Decoder:
     """Joins tensors into the model's fused weights. The vision tower is left out."""
     blueprint = build(config, jnp.float32)
     blocks = {}
+    filled: set[str] = set()
     for name, tensor in tensors.items():
         if blueprint.ignores(name):
             continue
         _, part = blueprint.place(name, tensor.shape)
-        if part.name in blocks:
+        if not filled.isdisjoint(part.fills):
             raise ValueError(f"tensor {name!r} is a second copy of a weight; leave it out")
-        blocks[part.name] = tensor.reshape(part.block)
+        filled.update(part.fills)
+        blocks[part.name] = part.to_block(tensor)
     tower = set(jax.tree.leaves(blueprint.bind(blueprint.weights).vision))
 
     def join(weight: Weight) -> Array | None:
         if weight in tower:
             return None
-        for part in weight.parts:
-            if part.name not in blocks:
-                raise ValueError(f"weights lacks {part.name}")
-        return jnp.concatenate([blocks[part.name] for part in weight.parts], weight.fused_axis)
+        for name in weight.fills:
+            if name not in filled:
+                raise ValueError(f"weights lacks {name}")
+        names = [part.name for part in weight.parts]
+        if names[0] not in blocks:  # A stack of experts has come as a tensor for each.
+            names = weight.fills
+        joined = jnp.concatenate([blocks[name] for name in names], weight.fused_axis)
+        return joined.reshape(weight.shape)
 
     return blueprint.bind([join(weight) for weight in blueprint.weights])
 

@@ -42,7 +42,6 @@ ENGINE: dict[str, Foreign] = {
     "fully_sharded_loras": Foreign(bool),
     "lora_dtype": Foreign(str, ("auto",), "adapters have the model's dtype"),
     "enable_tower_connector_lora": Foreign(bool, (False,), "use merge_lora"),
-    "enable_return_routed_experts": Foreign(bool, (False,), "outputs have no routed experts"),
     "quantization": Foreign(str, (), "choose a dtype"),
     "kv_cache_dtype": Foreign(str, ("auto",), "keys and values have the model's dtype"),
     "speculative_config": Foreign(dict, (), "there is no speculative decoding"),

@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 
 from jaxserve.models.context import Cache, Context
+from jaxserve.models.experts import Experts
 from jaxserve.models.linear import Linear
 from jaxserve.models.mixers import Attention
 from jaxserve.models.mlp import GatedMLP
@@ -30,7 +31,12 @@ class Layer(nnx.Module):
 
         self.mixer_norm = norm("input_layernorm", spec.mixer_norm)
         self.mixer = Attention(f"{name}.self_attn", spec.mixer, width, shards)
-        self.mlp = GatedMLP(f"{name}.mlp", spec.mlp, width)
+        self.mlp: GatedMLP | Experts
+        if spec.mlp.experts:
+            assert spec.result_norm is None
+            self.mlp = Experts(f"{name}.mlp", spec.mlp.experts, spec.mlp.intermediate_size, width)
+        else:
+            self.mlp = GatedMLP(f"{name}.mlp", spec.mlp, width)
         # "post_attention_layernorm" is the MLP's norm, unless the mixer's result has one.
         after = spec.result_norm
         mlp_norm = "pre_feedforward_layernorm" if after else "post_attention_layernorm"
@@ -40,17 +46,20 @@ class Layer(nnx.Module):
 
     @property
     def linears(self) -> tuple[Linear, ...]:
-        return self.mixer.qkv, self.mixer.output, self.mlp.gate_up, self.mlp.down
-
-    def __call__(self, x: jax.Array, cache: Cache, context: Context) -> tuple[jax.Array, Cache]:
-        x, cache = self.mix(x, cache, context)
-        return self.feed_forward(x, context), cache
+        """Those that take unmerged adapters."""
+        mlp = () if isinstance(self.mlp, Experts) else (self.mlp.gate_up, self.mlp.down)
+        return self.mixer.qkv, self.mixer.output, *mlp
 
     def mix(self, x: jax.Array, cache: Cache, context: Context) -> tuple[jax.Array, Cache]:
         return self.mixer(x, self.mixer_norm, cache, context, self.mixer_result_norm)
 
-    def feed_forward(self, x: jax.Array, context: Context) -> jax.Array:
-        return self.mlp(x, self.mlp_norm, context, self.mlp_result_norm)
+    def feed_forward(
+        self, x: jax.Array, context: Context, replayed: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The new x and, if the layer has experts, those that it used [tokens, top_k]."""
+        if isinstance(self.mlp, Experts):
+            return self.mlp(x, self.mlp_norm, context, replayed)
+        return self.mlp(x, self.mlp_norm, context, self.mlp_result_norm), None
 
 
 class Decoder(nnx.Module):
@@ -110,22 +119,34 @@ class Decoder(nnx.Module):
         x: jax.Array,  # [tokens, hidden]
         caches: Sequence[Cache],  # one for each layer
         context: Context,
-    ) -> tuple[jax.Array, list[Cache]]:
-        """Runs all layers but the last MLP, which only sampled rows need."""
-        *layers, last = self.layers
+    ) -> tuple[jax.Array, list[Cache], dict[int, jax.Array]]:
+        """Runs the layers. Gives x, the new caches, and by layer the experts that were used."""
         updated = []
+        routed = {}
         images = context.images
-        for index, (layer, cache) in enumerate(zip(layers, caches[:-1], strict=True)):
-            x, cache = layer(x, cache, context)
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+            x, cache = layer.mix(x, cache, context)
+            updated.append(cache)
+            if layer is self._unfinished_layer:
+                break
+            x, experts = layer.feed_forward(x, context)
+            if experts is not None:
+                routed[index] = experts
             if images is not None and index < len(images.deepstack):
                 x = jnp.where(images.is_image[:, None], x + images.deepstack[index], x)
-            updated.append(cache)
-        x, cache = last.mix(x, caches[-1], context)
-        return x, [*updated, cache]
+        return x, updated, routed
 
     def finish(self, x: jax.Array, context: Context) -> jax.Array:
-        """The last MLP and norm, for those rows [rows, hidden] whose logits are wanted."""
-        return self.norm(self.layers[-1].feed_forward(x, context))
+        """What `trunk` has left, for those rows [rows, hidden] whose logits are wanted."""
+        if self._unfinished_layer is not None:
+            x, _ = self._unfinished_layer.feed_forward(x, context)
+        return self.norm(x)
+
+    @property
+    def _unfinished_layer(self) -> Layer | None:
+        """Only sampled rows need the last MLP. But every token has a routing to report."""
+        last = self.layers[-1]
+        return None if isinstance(last.mlp, Experts) else last
 
     def logits(self, hidden: jax.Array, context: Context) -> jax.Array:
         """[rows, hidden] to float32 [rows, vocab]."""

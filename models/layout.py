@@ -23,12 +23,21 @@ class Part:
     block: Shape  # in the weight
     start: Shape  # the block's first corner
     repeats: int = 1  # copies of each entry along the block's first axis
+    is_transposed: bool = False  # whether the tensor has its last two axes the other way round
+    covers: tuple[str, ...] = ()  # the smaller tensors that it stands for, if it is a stack
+
+    @property
+    def fills(self) -> tuple[str, ...]:
+        """The names by which a weight is known to be complete, whatever form it came in."""
+        return self.covers or (self.name,)
 
     @property
     def index(self) -> tuple[slice, ...]:
         return tuple(slice(at, at + size) for at, size in zip(self.start, self.block, strict=True))
 
     def to_block(self, tensor: Any) -> Any:
+        if self.is_transposed:
+            tensor = tensor.swapaxes(-1, -2)
         once = tensor.reshape(-1, *self.block[1:])
         return once.repeat(self.repeats, axis=0) if self.repeats > 1 else once
 
@@ -42,6 +51,11 @@ class Weight:
     parts: tuple[Part, ...]
     fused_axis: int  # the axis along which the parts lie end to end
     shard_axis: int | None  # the axis that devices may divide between them
+    other_parts: tuple[Part, ...] = ()  # forms that are read too, but never written out
+
+    @property
+    def fills(self) -> list[str]:
+        return [name for part in self.parts for name in part.fills]
 
 
 def stored(name: str, shape: Shape, shard_axis: int | None = None) -> nnx.Param[Any]:

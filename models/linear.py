@@ -1,4 +1,4 @@
-"""The model's only product with a weight: in the layers, the output head and the vision towers."""
+"""The product with a weight in the layers, the output head and the towers. Experts have theirs."""
 
 from __future__ import annotations
 

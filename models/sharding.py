@@ -16,12 +16,13 @@ from jaxserve.ops.collectives import AXIS
 
 
 def check_size(config: ModelConfig, size: int) -> None:
-    most = math.gcd(config.num_heads, config.intermediate_size)
+    widths = [mlp.intermediate_size for mlp in config.mlps]
+    most = math.gcd(config.num_heads, *widths)
     if most % size:
         valid = ", ".join(str(other) for other in range(1, most + 1) if most % other == 0)
         raise ValueError(
             f"tensor_parallel_size={size} must divide the model's {config.num_heads} attention "
-            f"heads and its MLP's width of {config.intermediate_size}; use one of {valid}"
+            f"heads and its MLP's width of {' and '.join(map(str, widths))}; use one of {valid}"
         )
 
 

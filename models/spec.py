@@ -84,12 +84,21 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True)
+class ExpertsSpec:
+    count: int
+    top_k: int  # the experts that each token uses
+    normalize: bool  # whether the shares of a token's experts add up to one
+    may_be_transposed: bool = False  # whether a stacked tensor may be [experts, inputs, outputs]
+
+
+@dataclass(frozen=True)
 class MLPSpec:
-    """An MLP with a gate."""
+    """An MLP with a gate, or with `experts` many of them."""
 
     intermediate_size: int
     bias: bool
     activation: str = "silu"  # of the gate
+    experts: ExpertsSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -145,6 +154,16 @@ class ModelConfig:
     def sliding_window(self) -> int | None:
         """The window of the layers that have one."""
         return next(filter(None, self.windows), None)
+
+    @property
+    def mlps(self) -> tuple[MLPSpec, ...]:
+        """The distinct ones among the layers."""
+        return tuple(dict.fromkeys(layer.mlp for layer in self.layers))
+
+    @property
+    def experts(self) -> ExpertsSpec | None:
+        """Those of the layers that have them."""
+        return next((mlp.experts for mlp in self.mlps if mlp.experts), None)
 
     @property
     def rope(self) -> RopeConfig:

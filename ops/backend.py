@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxserve.ops.collectives import shard_start, sum_shards
+from jaxserve.ops.experts import xla as experts_xla
+from jaxserve.ops.experts.routing import Routing, lay_out, most_tiles
 from jaxserve.ops.linear import xla
 from jaxserve.ops.linear.blocks import Blocks, Shape, choose_blocks
 from jaxserve.ops.linear.low_rank import Factors, shrink
@@ -111,6 +113,44 @@ class Backend:
         y = self._sum_of_products(x, weight, shrunk, factors.b)
         return _finish(y, bias, gated, residual, all_reduce)
 
+    def experts(
+        self,
+        x: jax.Array,  # [tokens, hidden]
+        gate_up: jax.Array,  # [experts, 2, inner, hidden]; each device has a slice of `inner`
+        down: jax.Array,  # [experts, 1, hidden, inner]
+        routing: Routing,
+    ) -> jax.Array:  # [tokens, hidden]
+        """For each token, the sum of its experts' results, each times its share."""
+        count, _, inner, hidden = gate_up.shape
+        product = experts_xla.grouped_product
+        height = experts_xla.tile_height(routing.experts.size, count)
+        if self._fuses_experts(inner, hidden, x.dtype):
+            from jaxserve.ops.experts import hopper
+
+            product = hopper.grouped_product
+            height = _kernel_height(height)
+        tiles = lay_out(routing.experts, count, height)
+        y = product(x[tiles.sources], gate_up, tiles.owners)
+        y = product(y, down, tiles.owners)
+        total = (y[tiles.rows] * routing.shares[:, :, None]).sum(axis=1)
+        return sum_shards(total.astype(x.dtype))
+
+    def experts_workspace(
+        self, choices: int, count: int, inner: int, hidden: int, dtype: DTypeLike
+    ) -> int:
+        """About the bytes that `experts` needs for so many choices, whatever they are."""
+        height = experts_xla.tile_height(choices, count)
+        if self._fuses_experts(inner, hidden, dtype):
+            height = _kernel_height(height)
+            per_tile = height * (2 * hidden + inner)
+        else:
+            per_tile = height * (2 * hidden + 3 * inner) + 2 * inner * hidden
+        return most_tiles(choices, count, height) * per_tile * jnp.dtype(dtype).itemsize
+
+    def _fuses_experts(self, inner: int, hidden: int, dtype: DTypeLike) -> bool:
+        is_aligned = inner % 64 == 0 and hidden % 64 == 0
+        return self.kernel == "hopper" and is_aligned and jnp.dtype(dtype) == jnp.bfloat16
+
     def _sum_of_products(
         self, x: jax.Array, weight: jax.Array, shrunk: jax.Array, b: jax.Array
     ) -> jax.Array:
@@ -128,6 +168,11 @@ class Backend:
 
 
 XLA = Backend()
+
+
+def _kernel_height(average: int) -> int:
+    """The tensor cores take rows 64 at a time. A taller tile reads a busy expert less often."""
+    return 64 if average <= 64 else 128
 
 
 def _finish(

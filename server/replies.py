@@ -6,12 +6,15 @@ as a stream whose only chunk holds everything.
 
 from __future__ import annotations
 
+import base64
+import io
 import json
 import time
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from starlette.exceptions import HTTPException
 
 from jaxserve.outputs import BeamSearchOutput, CompletionOutput, Logprobs, RequestOutput
@@ -76,6 +79,8 @@ class Reply:
         """Whether its chunks take too little time to be worth a thread."""
         if isinstance(output, BeamSearchOutput) or output.prompt_logprobs is not None:
             return False
+        if any(sample.routed_experts is not None for sample in output.outputs):
+            return False
         return sum(1 + len(sample.logprobs or ()) for sample in output.outputs) <= 32
 
     def last_chunks(self) -> str:
@@ -107,6 +112,8 @@ class Reply:
                 choice["weight_versions"] = [span._asdict() for span in sample.weight_versions]
             if self.body.return_token_ids:
                 choice["token_ids"] = sample.token_ids
+            if sample.routed_experts is not None:
+                choice["routed_experts"] = npy_base64(sample.routed_experts)
             self._fill(choice, sample, prompt)
             yield choice
 
@@ -260,6 +267,12 @@ class ChatReply(Reply):
     def _scored(self, token: int, logprob: float) -> Json:
         data = list(self.codec.token_bytes()[token]) if self.codec else None
         return {"token": self._token(token), "logprob": _finite(logprob), "bytes": data}
+
+
+def npy_base64(array: np.ndarray) -> str:
+    file = io.BytesIO()
+    np.save(file, array)
+    return base64.b64encode(file.getbuffer()).decode()
 
 
 def _check_succeeded(output: RequestOutput | BeamSearchOutput) -> None:

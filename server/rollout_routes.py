@@ -11,7 +11,7 @@ from jaxserve.server import media
 from jaxserve.server.capacity import Ticket
 from jaxserve.server.params import engine_params, structured_outputs
 from jaxserve.server.protocol import CompletionBody, Strings, TokenIds
-from jaxserve.server.replies import CompletionReply, to_json
+from jaxserve.server.replies import CompletionReply, npy_base64, to_json
 from jaxserve.server.service import Service
 
 
@@ -73,4 +73,6 @@ def _sample(sample: CompletionOutput) -> dict[str, Any]:
     reply: dict[str, Any] = {"token_ids": sample.token_ids, "logprobs": logprobs}
     if sample.sampling_mask is not None:
         reply["sampling_mask"] = sample.sampling_mask.token_ids
+    if sample.routed_experts is not None:
+        reply["routed_experts"] = npy_base64(sample.routed_experts)
     return reply

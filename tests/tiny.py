@@ -48,6 +48,8 @@ _TEXT = dict(
 )
 _FAMILIES = {"llama": {}, "mistral": dict(sliding_window=None), "qwen2": {}}
 _FAMILIES["qwen3"] = dict(head_dim=32)
+_EXPERTS = dict(num_experts=6, num_experts_per_tok=2, moe_intermediate_size=24)
+_FAMILIES["qwen3_moe"] = _EXPERTS | dict(num_hidden_layers=3, mlp_only_layers=[1])
 _FAMILIES["gemma3_text"] = dict(
     num_hidden_layers=3,
     head_dim=16,
@@ -75,6 +77,7 @@ _TOWERS = {
         deepstack_visual_indexes=[0, 1],
     ),
 }
+_TOWERS["qwen3_vl_moe"] = _TOWERS["qwen3_vl"]
 
 
 def make_checkpoint(folder, family="llama", seed=0, **config_overrides) -> Path:
@@ -111,10 +114,11 @@ def make_checkpoint(folder, family="llama", seed=0, **config_overrides) -> Path:
             gain = 3.0 if "lm_head" in name or "embed_tokens" in name else 1.3
             if "gemma" in family and "embed_tokens" in name:
                 gain = 1.0  # It is scaled up and tied, so at 3 the model would only repeat a token.
-            weight.data = noise * gain / weight[0].numel() ** 0.5
+            inputs = weight.shape[-1] if ".experts." in name else weight[0].numel()
+            weight.data = noise * gain / inputs**0.5
     model.save_pretrained(folder)
     save_tokenizer(folder)
-    if family == "qwen3_vl":
+    if family.startswith("qwen3_vl"):
         _save_qwen3_processors(folder)
     elif family in _TOWERS:
         settings = dict(min_pixels=56 * 56, max_pixels=224 * 224)
@@ -136,7 +140,9 @@ def _vision_config(family, overrides):
 
     rope = dict(rope_type="default", rope_theta=10000.0, mrope_section=[2, 3, 3])
     text = _TEXT | dict(rope_parameters=rope)
-    if family == "qwen3_vl":
+    if family == "qwen3_vl_moe":
+        text |= _EXPERTS
+    if family.startswith("qwen3_vl"):
         rope |= dict(mrope_section=[4, 2, 2], mrope_interleaved=True)
         text |= dict(head_dim=16, num_hidden_layers=3)
     text |= overrides

@@ -23,6 +23,9 @@ def commit(scheduler: Scheduler, step: Step, result: Result) -> list[Request]:
             if ids:
                 seq.survivors.append(ids)
 
+    if result.routed is not None:
+        _keep_experts(step, result)
+
     changed: dict[Request, None] = {}
     for draw, seq in enumerate(step.drawing):
         # The step was planned before the last was committed, so it may hold finished sequences.
@@ -47,6 +50,15 @@ def commit(scheduler: Scheduler, step: Step, result: Result) -> list[Request]:
             if request.finished:
                 changed[request] = None
     return list(changed)
+
+
+def _keep_experts(step: Step, result: Result) -> None:
+    """Each position's are taken once, so recomputing it after a preemption changes nothing."""
+    assert result.routed
+    for draw, seq in enumerate(step.drawing):
+        if not (seq.finish_reason or seq.request.beams or draw in result.errors):
+            start = seq.prompt.length + len(seq.output) - 1 if seq.output else 0
+            seq.routed.append(result.routed(draw, start))
 
 
 def _append_token(scheduler: Scheduler, seq: Sequence, result: Result, draw: int) -> None:

@@ -114,6 +114,9 @@ class Result:
     logprobs: bytes = b""  # a logprob table, with a row for each draw
     logprob_stride: int = 0  # bytes in such a row
     survivors: list[bytes] | None = None  # by draw: the int32 ids that its filters kept
+    # From a draw and a position, to the experts [tokens, layers, top_k] that its sequence has used
+    # from there on. It holds until the next step's result is read.
+    routed: Callable[[int, int], np.ndarray] | None = None
     # [beams, candidates, 3] of (beam, token, logprob bits). The rows of a search, read in order,
     # are all of its continuations, best first.
     rankings: np.ndarray | None = None

@@ -84,6 +84,7 @@ class Sequence:
     in_flight: int = 0  # tokens that are planned, and that the host has yet to see
     logprobs: bytearray = field(default_factory=bytearray)  # rows of a logprob table
     survivors: list[bytes] = field(default_factory=list)  # by token, as `Result` has them
+    routed: list[np.ndarray] = field(default_factory=list)  # the experts that led to each token
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     versions: dict[int, int] = field(default_factory=dict)  # of the weights, from each token on

@@ -128,6 +128,7 @@ class _Sample:
             _error_text(seq) if seq.finish_reason == "error" else seq.stop_reason,
             _version_spans(seq) if self._ended else None,
             mask,
+            _routed_experts(seq) if self._ended and seq.routed else None,
         )
 
     def _decode(self, delta: bool) -> str:
@@ -167,6 +168,11 @@ def _version_spans(seq: Sequence) -> list[WeightVersionSpan]:
     ends = [*seq.versions, len(seq.output)][1:]
     spans = map(WeightVersionSpan, seq.versions.values(), seq.versions, ends)
     return [span for span in spans if span.start < span.end]
+
+
+def _routed_experts(seq: Sequence) -> np.ndarray:
+    # With max_tokens=0 the prompt's last token has run, but has led to no token.
+    return np.concatenate(seq.routed)[: seq.prompt.length + len(seq.output) - 1]
 
 
 def _error_text(seq: Sequence) -> int | str | None:

@@ -45,6 +45,7 @@ class Geometry:
     max_loras: int = 0
     max_lora_rank: int = 0
     lists_survivors: bool = False  # for `return_sampling_mask`
+    lists_experts: bool = False  # for `enable_return_routed_experts`
     pages: int = 0  # the memory plan sets this
 
     @classmethod
@@ -57,6 +58,11 @@ class Geometry:
         model.check_length(max_model_len)
         group = model.num_heads // model.attention.stored_kv_heads(mesh.size)
         backend = Backend.choose(config.attention_kernel, device, dtype, model.head_dim, group)
+        if config.enable_return_routed_experts and model.experts is None:
+            raise ValueError(
+                f"enable_return_routed_experts=True needs experts, and this {model.architecture} "
+                "has none"
+            )
         images = None
         if model.vision:
             options = config.mm_processor_kwargs
@@ -77,6 +83,7 @@ class Geometry:
             max_loras=config.max_loras if config.enable_lora else 0,
             max_lora_rank=config.max_lora_rank if config.enable_lora else 0,
             lists_survivors=config.return_sampling_mask,
+            lists_experts=config.enable_return_routed_experts,
         )
 
     @cached_property

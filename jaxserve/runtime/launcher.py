@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import jax
 import numpy as np
@@ -31,6 +32,7 @@ from jaxserve.runtime.geometry import Geometry, bucket
 from jaxserve.runtime.images import ImageEncoder
 from jaxserve.runtime.programs.inputs import rank_packing
 from jaxserve.runtime.programs.sampler import SampleResult
+from jaxserve.runtime.routed_experts import RoutedExperts
 from jaxserve.runtime.slots import SlotWriter
 
 
@@ -44,9 +46,12 @@ class Launch:
     survivors: Survivors | None = None
     rankings: jax.Array | None = None
     errors: dict[int, str] = field(default_factory=dict)
+    record_experts: Callable[[], Callable[[int, int], np.ndarray]] | None = None
 
     def wait(self) -> Result:
         result = Result()
+        if self.record_experts:
+            result.routed = self.record_experts()
         if self.scores:
             result.scores = np.concatenate(self.scores)
         if self.rankings is not None:
@@ -70,6 +75,7 @@ class Launcher:
         self._executor = executor
         self._packer = BatchPacker(geometry, share_prefixes)
         self._slots = SlotWriter(geometry, executor)
+        self._experts = RoutedExperts(geometry) if geometry.lists_experts else None
         self.images = ImageEncoder(geometry, executor)
 
     def forward(self, plan: Plan) -> Launch:
@@ -83,9 +89,13 @@ class Launcher:
         batch = self._packer.pack(plan)
         if plan.images:
             self.images.gather(plan.images, batch.offsets)
-        self._executor.run("forward", batch.size, batch.packed)
+        routed = self._executor.run("forward", batch.size, batch.packed)
         scores = self._score(plan, batch.offsets) if plan.scorings else []
-        return Launch(len(plan.draws), scores)
+        launch = Launch(len(plan.draws), scores)
+        if self._experts:
+            _start_reading(routed)
+            launch.record_experts = partial(self._experts.record, plan, batch, routed)
+        return launch
 
     def sample(self, launch: Launch, sampling: Sampling) -> None:
         """Queues the draws that follow the latest forward pass."""

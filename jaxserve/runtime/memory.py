@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from jaxserve.config import EngineConfig
+from jaxserve.models.spec import MLPSpec
 from jaxserve.runtime.devices.cuda import Cards
 from jaxserve.runtime.executor import Executor
 from jaxserve.runtime.geometry import Geometry
@@ -178,21 +179,36 @@ class Planner:
 def _estimate_workspace(geometry: Geometry) -> int:
     model = geometry.model
     logits_row = 4 * geometry.padded_vocab
-    inner = model.intermediate_size // geometry.mesh.size
+    widest = max(mlp.intermediate_size for mlp in model.mlps)
+    inner = widest // geometry.mesh.size
     activations = (3 * inner + 8 * model.hidden_size) * geometry.dtype.itemsize
     if geometry.max_loras:
         # The sums of the gate and up in float32, and the adapters' updates to them.
         activations += 2 * inner * 4
     return max(
         geometry.max_tokens * activations,
+        *(_estimate_experts(geometry, mlp) for mlp in model.mlps),
         geometry.score_buckets[-1] * activations + 2 * geometry.score_chunk * logits_row,
         geometry.row_buckets[-1] * (5 * logits_row + 16 * geometry.max_model_len),
         geometry.copy_buckets[-1] * geometry.page_bytes,
         estimate_tower_workspace(geometry),
         # A weight on its way in.
-        max(model.vocab_size, 2 * model.intermediate_size)
-        * (model.hidden_size * geometry.dtype.itemsize),
+        max(model.vocab_size, 2 * widest) * (model.hidden_size * geometry.dtype.itemsize),
     )
+
+
+def _estimate_experts(geometry: Geometry, mlp: MLPSpec) -> int:
+    if mlp.experts is None:
+        return 0
+    count = mlp.experts.count
+    hidden = geometry.model.hidden_size
+    itemsize = geometry.dtype.itemsize
+    choices = geometry.max_tokens * mlp.experts.top_k
+    inner = mlp.intermediate_size // geometry.mesh.size
+    tiles = geometry.backend.experts_workspace(choices, count, inner, hidden, geometry.dtype)
+    # All gates and ups on their way in, and a copy if they must be transposed.
+    stack = count * 2 * mlp.intermediate_size * hidden * itemsize
+    return max(tiles + geometry.max_tokens * 8 * hidden * itemsize, 2 * stack)
 
 
 def _addressable(geometry: Geometry) -> int:

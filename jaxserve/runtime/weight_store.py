@@ -41,7 +41,7 @@ class WeightStore:
         self._parked |= jax.block_until_ready(copies)
 
     def forget(self) -> None:
-        self.missing = set(self.blueprint.parts)
+        self.missing = set(self.blueprint.fills)
         self._parked.clear()
 
     def restore(self) -> None:
@@ -73,7 +73,7 @@ class WeightStore:
         if leaf.is_deleted():
             leaf = self._blank(index)
         self._parked.pop(index, None)
-        valid = {part.name}
+        valid = set(part.fills)
         if self.in_host_memory:
             values = np.array(leaf)
             values[part.index] = part.to_block(arrays.to_host(tensor, self.blueprint.dtype))
@@ -83,7 +83,7 @@ class WeightStore:
             tensor = tensors.to_device(tensor, dtypes, self.executor.sharding)
             key = write_key(self.blueprint.shapes[index], part, tensor.dtype)
             # The leaf is donated, so a failure from here on may take all of its tensors with it.
-            valid |= {other.name for other in self.blueprint.weights[index].parts} - self.missing
+            valid |= set(self.blueprint.weights[index].fills) - self.missing
             self.missing |= valid
             leaf = self.executor.run(*key, leaf, tensor, np.array(part.start, np.int32))
         self.leaves[index] = leaf.block_until_ready()

@@ -8,7 +8,16 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxserve.models.families import gemma, llama, mistral, qwen, qwen3_vl, qwen_vl, smolvlm
+from jaxserve.models.families import (
+    gemma,
+    llama,
+    mistral,
+    qwen,
+    qwen3_moe,
+    qwen3_vl,
+    qwen_vl,
+    smolvlm,
+)
 from jaxserve.models.families.common import Json
 from jaxserve.models.families.fields import CONFIG
 from jaxserve.models.spec import ModelConfig
@@ -25,11 +34,13 @@ FAMILIES = {
     "MistralForCausalLM": Family("mistral", mistral.read),
     "Qwen2ForCausalLM": Family("qwen2", qwen.read_qwen2),
     "Qwen3ForCausalLM": Family("qwen3", qwen.read_qwen3),
+    "Qwen3MoeForCausalLM": Family("qwen3_moe", qwen3_moe.read),
     "Gemma3ForCausalLM": Family("gemma3_text", gemma.read),
     "Gemma3ForConditionalGeneration": Family("gemma3", gemma.read_without_tower),
     "Qwen2VLForConditionalGeneration": Family("qwen2_vl", qwen_vl.read_qwen2_vl),
     "Qwen2_5_VLForConditionalGeneration": Family("qwen2_5_vl", qwen_vl.read_qwen2_5_vl),
     "Qwen3VLForConditionalGeneration": Family("qwen3_vl", qwen3_vl.read),
+    "Qwen3VLMoeForConditionalGeneration": Family("qwen3_vl_moe", qwen3_moe.read_vl),
     "Idefics3ForConditionalGeneration": Family("idefics3", smolvlm.read),
 }
 _GENERATING = re.compile("CausalLM|ConditionalGeneration|OptimizedModule")

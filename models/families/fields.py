@@ -15,6 +15,7 @@ from jaxserve.settings_files import (
 
 _SIZE = integer(1, 2**31 - 1)
 _LAYERS = integer(1, 4096)
+_EXPERTS = integer(0, 4096)
 _INDEX = integer(0, 2**31 - 1)
 END_TOKENS = optional(one_or_list_of(integer()))
 
@@ -72,6 +73,13 @@ _DECODER: Fields = {
     "rope_local_base_freq": positive(),
     "partial_rotary_factor": optional(number()),
     "mrope_section": list_of(_INDEX),
+    "num_experts": _EXPERTS,
+    "num_local_experts": _EXPERTS,
+    "num_experts_per_tok": _SIZE,
+    "moe_intermediate_size": _SIZE,
+    "norm_topk_prob": optional(flag),
+    "decoder_sparse_step": _SIZE,
+    "mlp_only_layers": optional(list_of(_INDEX)),
     "eos_token_id": END_TOKENS,
 }
 _TOWER: Fields = {

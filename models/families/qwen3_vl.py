@@ -25,8 +25,8 @@ TOWER_DEFAULTS = dict(
 )
 
 
-def read(config: Json) -> ModelConfig:
-    text = text_settings(config, DEFAULTS)
+def read(config: Json, defaults: Json = DEFAULTS) -> ModelConfig:
+    text = text_settings(config, defaults)
     bias = bool(text.get("attention_bias"))
     decoder = dense_model(
         config, text, qkv_bias=bias, output_bias=bias, qk_norm=True, interleaved_rope=True

@@ -51,6 +51,11 @@ class Blueprint:
             for leaf, weight in enumerate(self.weights)
             for part in weight.parts
         }
+        self.fills = [name for weight in self.weights for name in weight.fills]
+        self._forms: dict[str, list[tuple[int, Part]]] = {}
+        for leaf, weight in enumerate(self.weights):
+            for part in weight.parts + weight.other_parts:
+                self._forms.setdefault(part.name, []).append((leaf, part))
         self.embedding_name: str = model.embedding.weight.get_value().parts[0].name
         self._structure = jax.tree.structure(model)
 
@@ -83,17 +88,19 @@ class Blueprint:
     def place(self, name: str, shape: Sequence[int]) -> tuple[int, Part]:
         """The leaf and the part that a tensor fills."""
         published = self.embedding_name if self.is_tied_head(name) else self.published_name(name)
-        if published not in self.parts:
+        if published not in self._forms:
             raise ValueError(
                 f"tensor {name!r} is not a weight of this {self.config.architecture}; "
                 f"its names are those of Hugging Face, such as {self.embedding_name!r}"
             )
-        leaf, part = self.parts[published]
-        if tuple(shape) != part.shape:
-            raise ValueError(
-                f"tensor {name!r} has shape {tuple(shape)}, but the config calls for {part.shape}"
-            )
-        return leaf, part
+        forms = self._forms[published]
+        for leaf, part in forms:
+            if tuple(shape) == part.shape:
+                return leaf, part
+        wanted = " or ".join(str(part.shape) for _, part in forms)
+        raise ValueError(
+            f"tensor {name!r} has shape {tuple(shape)}, but the config calls for {wanted}"
+        )
 
 
 def build(config: ModelConfig, dtype: DTypeLike, mesh: Mesh | None = None) -> Blueprint:

@@ -145,6 +145,10 @@ def _sorted_out(
         name = _WRAPPERS.sub("", unwrapped(stored_name))
         if blueprint.ignores(name):
             continue
+        if ".mlp.experts." in name:
+            raise ValueError(
+                f"tensor {stored_name!r} adapts the experts, which is not supported; {_ADVICE}"
+            )
         arrays.check(stored_name, stored)
         tensor = arrays.to_host(stored, np.dtype(np.float32))
         match = _FACTOR.fullmatch(name)

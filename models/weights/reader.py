@@ -38,7 +38,7 @@ class Reader:
         self._blueprint = blueprint
         self._allow_repeats = allow_repeats
         self._holds = holds
-        self._seen: set[tuple[str, bool]] = set()  # each part's name, and `is_tied_head`
+        self._seen: set[tuple[str, bool]] = set()  # each of `Part.fills`, and `is_tied_head`
         self._table: Any = None
 
     def read(self, pairs: Iterable[Any]) -> Iterator[Entry]:
@@ -50,10 +50,11 @@ class Reader:
             arrays.check(name, tensor)
             leaf, part = self._blueprint.place(name, tensor.shape)
             entry = Entry(leaf, part, tensor, self._blueprint.is_tied_head(name))
-            is_repeat = (part.name, entry.is_tied_head) in self._seen
+            filled = {(name, entry.is_tied_head) for name in part.fills}
+            is_repeat = not self._seen.isdisjoint(filled)
             if is_repeat and not self._allow_repeats:
                 raise ValueError(f"tensor {name!r} is in the checkpoint twice")
-            self._seen.add((part.name, entry.is_tied_head))
+            self._seen |= filled
             if not is_repeat and (part.name, not entry.is_tied_head) in self._seen:
                 self._check_tied(entry)
                 continue
@@ -71,7 +72,7 @@ class Reader:
     def missing(self) -> str:
         """Lists the weights that have not come. Empty if they all have."""
         seen = {name for name, _ in self._seen}
-        missing = [name for name in self._blueprint.parts if name not in seen]
+        missing = [name for name in self._blueprint.fills if name not in seen]
         more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
         return ", ".join(missing[:5]) + more
 
@@ -100,14 +101,14 @@ def untied_error(blueprint: Blueprint) -> ValueError:
 def load(blueprint: Blueprint, tensors: Iterable[tuple[str, np.ndarray]]) -> list[jax.Array]:
     """Fills every weight exactly once. A weight leaves the host as soon as its parts are in."""
     unfinished: dict[int, np.ndarray] = {}
-    parts_left = [len(weight.parts) for weight in blueprint.weights]
+    parts_left = [len(weight.fills) for weight in blueprint.weights]
     leaves: dict[int, jax.Array] = {}
     reader = Reader(blueprint, holds=lambda leaf, tensor: arrays.holds(leaves[leaf], tensor))
     for leaf, part, tensor, _ in reader.read(tensors):
         if leaf not in unfinished:
             unfinished[leaf] = np.empty(blueprint.weights[leaf].shape, blueprint.dtype)
         unfinished[leaf][part.index] = part.to_block(tensor)
-        parts_left[leaf] -= 1
+        parts_left[leaf] -= len(part.fills)
         if not parts_left[leaf]:
             leaves[leaf] = to_devices(unfinished.pop(leaf), blueprint.shapes[leaf].sharding)
     reader.check_complete()

@@ -9,7 +9,7 @@ from tests.tiny import make_checkpoint
 
 pytestmark = pytest.mark.gpu
 
-# The published sizes of Qwen3-VL-2B and Gemma 3 4B, but for the depth, vocabulary and window.
+# The published sizes of Qwen3-VL-2B, Gemma 3 4B and others, but for depth, vocabulary and window.
 SHAPES = {
     "qwen3_vl": dict(
         hidden_size=2048,
@@ -21,6 +21,17 @@ SHAPES = {
         vision_config=dict(
             hidden_size=1024, intermediate_size=4096, num_heads=16, num_position_embeddings=2304
         ),
+    ),
+    "qwen3_moe": dict(  # Qwen3-30B-A3B, with a quarter of its experts
+        hidden_size=2048,
+        intermediate_size=6144,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        num_experts=32,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
     ),
     "gemma3_text": dict(
         hidden_size=2560,

@@ -28,7 +28,7 @@ def forward(decoder, tokens):
     config = decoder.config
     positions = np.tile(np.arange(len(tokens)), (config.position_axes, 1))
     context = Context(rotations=decoder.rotations(positions), attend=jax.tree_util.Partial(causal))
-    x, _ = decoder.trunk(decoder.embed(tokens, context), [None] * config.num_layers, context)
+    x, *_ = decoder.trunk(decoder.embed(tokens, context), [None] * config.num_layers, context)
     return jax.nn.log_softmax(decoder.logits(decoder.finish(x, context), context))
 
 

@@ -21,6 +21,8 @@ def resolve(family="llama", generation=None, **fields):
         "qwen2_vl",
         "qwen2_5_vl",
         "qwen3_vl",
+        "qwen3_moe",
+        "qwen3_vl_moe",
         "gemma3_text",
         "gemma3",
     ],

@@ -1,4 +1,4 @@
-"""The attention kernels, compiled to machine code for cards that need not be present.
+"""The attention and expert kernels, compiled to machine code for cards that need not be present.
 
 It takes XLA's CUDA plugin and NVIDIA's assembler, and no driver: see docs/kernels.md.
 """
@@ -11,6 +11,7 @@ import pytest
 from jax.experimental import topologies
 
 from jaxserve.ops.attention import Attention, kv
+from tests.ops import test_experts
 from tests.ops.kernels import needs_triton
 
 pytestmark = pytest.mark.skipif(
@@ -35,7 +36,7 @@ PROGRAMS = {
 }
 
 
-def compile_for(attention, name, major, minor, shared_kib):
+def compile_on(function, shapes, name, major, minor, shared_kib):
     description = f"""
         platform_name: "CUDA"
         device_description_str: "{name}"
@@ -57,6 +58,14 @@ def compile_for(attention, name, major, minor, shared_kib):
     jax.devices()  # loads the plugin
     topology = topologies.get_topology_desc("", "cuda", target_config=description, topology="1x1x1")
     sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
+    shapes = jax.tree.map(lambda shape: shape.update(sharding=sharding), shapes)
+    card = jax.sharding.AbstractDevice(name, num_cores=None, platform="gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
+        lowered = jax.jit(function).lower(*shapes)
+    return lowered.compile({"xla_gpu_autotune_level": 0})
+
+
+def compile_for(attention, *card):
     heads, head_dim = attention.kv_heads, attention.head_dim
     arguments = [
         ((attention.tokens, heads, attention.group, head_dim), jnp.bfloat16),
@@ -64,11 +73,8 @@ def compile_for(attention, name, major, minor, shared_kib):
         ((attention.rows, 64), jnp.int32),
         ((attention.work_size,), jnp.int32),
     ]
-    shapes = [jax.ShapeDtypeStruct(*argument, sharding=sharding) for argument in arguments]
-    card = jax.sharding.AbstractDevice(name, num_cores=None, platform="gpu")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
-        lowered = jax.jit(attention).lower(*shapes)
-    return lowered.compile({"xla_gpu_autotune_level": 0}).as_text()
+    shapes = [jax.ShapeDtypeStruct(*argument) for argument in arguments]
+    return compile_on(attention, shapes, *card).as_text()
 
 
 @needs_triton
@@ -87,3 +93,13 @@ def test_too_little_shared_memory_is_noticed():
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_hopper_compiles(program):
     assert "mosaic_gpu" in compile_for(Attention("hopper", *PROGRAMS[program]), *CARDS["sm_90"])
+
+
+@pytest.mark.parametrize(("tokens", "inner"), [(1, 768), (256, 768), (8192, 768), (256, 192)])
+def test_the_experts_compile_within_the_estimate_of_their_memory(tokens, inner):
+    backend = test_experts.HOPPER
+    shapes = test_experts.shapes(tokens, **test_experts.QWEN3_30B | dict(inner=inner))
+    compiled = compile_on(backend.experts, shapes, *CARDS["sm_90"])
+    assert "mosaic_gpu" in compiled.as_text()
+    estimate = backend.experts_workspace(8 * tokens, 128, inner, 2048, jnp.bfloat16)
+    assert 0 < compiled.memory_analysis().temp_size_in_bytes <= estimate

@@ -58,7 +58,7 @@ def forward(
     draws: Array,
     hidden_adapters: Array | None,
     packed: Array,
-) -> tuple[list[Cache], Array, Array, Array, Array, Array | None, None]:
+) -> tuple[list[Cache], Array, Array, Array, Array, Array | None, Array | None]:
     """Runs `size` tokens through the model, into the pages and the first rows of `hidden`."""
     model = layout.bind(weights, factors)
     batch = forward_packing(geometry, size).unpack(packed)
@@ -81,7 +81,7 @@ def forward(
     if geometry.model.vision:
         added = [features[:size] for features in deepstack]
         context = replace(context, images=ImageFeatures(hidden[:size], batch.is_image > 0, added))
-    x, caches = model.trunk(model.embed(tokens, context), caches, context)
+    x, caches, routed = model.trunk(model.embed(tokens, context), caches, context)
 
     # Not `.at[:size]`, which crashes jaxlib 0.11's partitioner when that is all of `hidden`.
     hidden = lax.dynamic_update_slice(hidden, x, (0, 0))
@@ -90,7 +90,15 @@ def forward(
     if slot_adapters is not None and hidden_adapters is not None:
         numbers = jnp.take(slot_adapters, batch.slots, axis=0, mode="clip")
         hidden_adapters = lax.dynamic_update_slice(hidden_adapters, numbers, (0, 0))
-    return caches, history, page_table, hidden, draws, hidden_adapters, None
+    listed = _by_token(routed, len(caches)) if geometry.lists_experts else None
+    return caches, history, page_table, hidden, draws, hidden_adapters, listed
+
+
+def _by_token(routed: dict[int, Array], layers: int) -> Array:
+    """[tokens, layers, top_k], with zeros for a layer that has no experts."""
+    zeros = jnp.zeros_like(next(iter(routed.values())))
+    stacked = jnp.stack([routed.get(layer, zeros) for layer in range(layers)], axis=1)
+    return stacked.astype(jnp.int16)
 
 
 def score(

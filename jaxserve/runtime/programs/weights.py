@@ -40,7 +40,8 @@ def weight_programs(blueprint: Blueprint) -> Iterator[Program]:
             programs[key] = Program(
                 *key, partial(blank, leaf), (value,), result_sharding=leaf.sharding
             )
-        for part in weight.parts:
+        kinds = {(part.shape, part.repeats): part for part in weight.parts + weight.other_parts}
+        for part in kinds.values():
             for dtype in source_dtypes(blueprint):
                 if (key := write_key(leaf, part, dtype)) not in programs:
                     start = ShapeDtypeStruct((len(part.start),), jnp.int32)
