@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from huggingface_hub import snapshot_download
 
+from jaxserve.config import EngineConfig
 from jaxserve.errors import EngineAsleepError, EngineError
 from jaxserve.llm import LLM
 from jaxserve.models.weights.checkpoint import Checkpoint
@@ -98,7 +99,8 @@ class JaxserveLM(TemplateLM):
         else:
             if max_length and "max_model_len" not in options:
                 # One more for the token to score, unless the model has no position for it.
-                limit = Checkpoint.open(pretrained, options.get("revision")).config.max_length
+                config = EngineConfig.from_options(pretrained, **options)
+                limit = Checkpoint.of(config).config.max_length
                 options["max_model_len"] = max_length + 1 if max_length < limit else max_length
             adapter = peft and _adapter_folder(peft)
             self.llm = LLM(pretrained, **_devices(device) | options)
