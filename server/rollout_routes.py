@@ -39,14 +39,12 @@ def add_rollout_routes(app: FastAPI, posts: APIRouter, service: Service) -> None
     @posts.post("/rollouts")
     async def rollouts(body: RolloutBody, request: Request) -> Response:
         ticket = request.scope["ticket"]
-        service._check_model(body.model)
+        service.check_model(body.model)
         # The checkpoint's recommended sampling is for chat. A trainer gets what it asked for.
         params = await ticket.run(lambda: engine_params(body, {}, structured_outputs(body)))
         ticket.hold_sequences(body.n)
         head = CompletionReply(body, service.reply_name(body.model), service.llm.codec)
-        outputs = await service._submit(
-            [await _prompt(body, service, ticket)], params, head, ticket
-        )
+        outputs = await service.submit([await _prompt(body, service, ticket)], params, head, ticket)
         _, output = await anext(outputs)
         return Response(await off_loop(_reply, output), media_type="application/json")
 

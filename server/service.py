@@ -58,7 +58,7 @@ class Service:
                 pool.submit(asyncio.run, llm.add_lora(lora)).result()
 
     async def complete(self, body: CompletionBody, ticket: Ticket) -> Response:
-        self._check_model(body.model)
+        self.check_model(body.model)
         given: list[Any] = body.prompt if isinstance(body.prompt, list) else [body.prompt]
         if not given or isinstance(given[0], int):
             given = [given]
@@ -73,7 +73,7 @@ class Service:
             given = [await off_loop(self._encode_bare, text, must_fit) for text in given]
         key = "prompt" if isinstance(given[0], str) else "prompt_token_ids"
         reply = CompletionReply(body, self.reply_name(body.model), self.llm.codec)
-        outputs = await self._submit([{key: prompt} for prompt in given], params, reply, ticket)
+        outputs = await self.submit([{key: prompt} for prompt in given], params, reply, ticket)
         return await _answer(outputs, reply)
 
     def _encode_bare(self, text: str, must_fit: bool) -> np.ndarray:
@@ -81,7 +81,7 @@ class Service:
         return np.array(ids, np.int32)
 
     async def chat(self, body: ChatBody, ticket: Ticket) -> Response:
-        self._check_model(body.model)
+        self.check_model(body.model)
         ticket.hold_sequences(body.n)
         output = await ticket.run(structured_outputs, body)
         parser = self.llm.engine_config.reasoning_parser
@@ -91,12 +91,12 @@ class Service:
         reply = ChatReply(body, self.reply_name(body.model), chat)
         must_fit = body.truncate_prompt_tokens is None
         prompts = [await self._chat_prompt(body, ticket, must_fit)]
-        outputs = await self._submit(prompts, params, reply, ticket)
+        outputs = await self.submit(prompts, params, reply, ticket)
         del prompts  # The engine has the images resized, so their files need not wait too.
         return await _answer(outputs, reply)
 
     async def tokenize(self, body: TokenizeBody, ticket: Ticket) -> Response:
-        self._check_model(body.model)
+        self.check_model(body.model)
         ticket.hold_sequences(1)
         if (body.prompt is None) == (not body.messages):
             raise ValueError("prompt: send either this or messages")
@@ -120,7 +120,7 @@ class Service:
         return await self.llm.tokenize(prompt)
 
     async def detokenize(self, body: DetokenizeBody, ticket: Ticket) -> Response:
-        self._check_model(body.model)
+        self.check_model(body.model)
         codec = self._codec()
         check_count("tokens", len(body.tokens), codec.max_ids)
         size = max(codec.size, self.vocab_size)
@@ -136,13 +136,13 @@ class Service:
         return bases + [{**bases[0], "id": name, "parent": names[0]} for name in self._loras]
 
     def model(self, name: str) -> Json:
-        self._check_model(name, required=True)
+        self.check_model(name, required=True)
         return next(model for model in self.models() if model["id"] == name)
 
     def reply_name(self, name: str | None) -> str:
         return name if name in self._loras else self.settings.model_names[0]
 
-    def _check_model(self, name: str | None, required: bool = False) -> None:
+    def check_model(self, name: str | None, required: bool = False) -> None:
         names = [*self.settings.model_names, *self._loras]
         if (name or required) and name not in names:
             served = ", ".join(names)
@@ -171,7 +171,7 @@ class Service:
         )
         return dict(prompt)
 
-    async def _submit(
+    async def submit(
         self,
         prompts: list[Json],
         params: SamplingParams | BeamSearchParams,
