@@ -51,7 +51,7 @@ class JaxserveGRPOTrainer(GRPOTrainer):
 
 def _largest_picture(config: Any) -> dict[str, int] | None:
     """For the memory plan. ms-swift resizes Qwen's pictures itself, as MAX_PIXELS tells it."""
-    if config.model_type not in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl"):
+    if config.model_type not in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"):
         return None
     from qwen_vl_utils import vision_process
 
