@@ -87,7 +87,7 @@ def test_ampere_compiles_and_fits_shared_memory(program, card):
 @needs_triton
 def test_too_little_shared_memory_is_noticed():
     with pytest.raises(jax.errors.JaxRuntimeError, match="Shared memory size limit exceeded"):
-        compile_for(Attention("ampere", *PROGRAMS["decode"]), "NVIDIA L4", 8, 9, shared_kib=16)
+        compile_for(Attention("ampere", *PROGRAMS["decode"]), "NVIDIA L4", 8, 9, 16)
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
