@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxserve.ops.collectives import shard_start, sum_shards
-from jaxserve.ops.experts import xla as experts_xla
-from jaxserve.ops.experts.routing import Routing, lay_out, most_tiles
+from jaxserve.ops.experts import mixture
+from jaxserve.ops.experts.routing import Routing
 from jaxserve.ops.linear import xla
 from jaxserve.ops.linear.blocks import Blocks, Shape, choose_blocks
 from jaxserve.ops.linear.low_rank import Factors, shrink
@@ -32,13 +32,20 @@ class Backend:
 
     kernel: str = "xla"  # one of KERNELS; "hopper" also has fused products
     multiprocessors: int = 0
+    exact: bool = False  # whether a row's bits must not depend on the rows beside it
 
     @classmethod
     def choose(
-        cls, requested: str, device: jax.Device, dtype: DTypeLike, head_dim: int, group: int
+        cls,
+        requested: str,
+        device: jax.Device,
+        dtype: DTypeLike,
+        head_dim: int,
+        group: int,
+        exact: bool = False,
     ) -> Backend:
         kernel = choose_kernel(requested, device, dtype, head_dim, group)
-        return cls(kernel, device.core_count if kernel == "hopper" else 0)
+        return cls(kernel, device.core_count if kernel == "hopper" else 0, exact)
 
     def linear(
         self,
@@ -121,35 +128,13 @@ class Backend:
         routing: Routing,
     ) -> jax.Array:  # [tokens, hidden]
         """For each token, the sum of its experts' results, each times its share."""
-        count, _, inner, hidden = gate_up.shape
-        product = experts_xla.grouped_product
-        height = experts_xla.tile_height(routing.experts.size, count)
-        if self._fuses_experts(inner, hidden, x.dtype):
-            from jaxserve.ops.experts import hopper
-
-            product = hopper.grouped_product
-            height = _kernel_height(height)
-        tiles = lay_out(routing.experts, count, height)
-        y = product(x[tiles.sources], gate_up, tiles.owners)
-        y = product(y, down, tiles.owners)
-        total = (y[tiles.rows] * routing.shares[:, :, None]).sum(axis=1)
-        return sum_shards(total.astype(x.dtype))
+        return mixture.mix(self.kernel, x, gate_up, down, routing)
 
     def experts_workspace(
         self, choices: int, count: int, inner: int, hidden: int, dtype: DTypeLike
     ) -> int:
         """About the bytes that `experts` needs for so many choices, whatever they are."""
-        height = experts_xla.tile_height(choices, count)
-        if self._fuses_experts(inner, hidden, dtype):
-            height = _kernel_height(height)
-            per_tile = height * (2 * hidden + inner)
-        else:
-            per_tile = height * (2 * hidden + 3 * inner) + 2 * inner * hidden
-        return most_tiles(choices, count, height) * per_tile * jnp.dtype(dtype).itemsize
-
-    def _fuses_experts(self, inner: int, hidden: int, dtype: DTypeLike) -> bool:
-        is_aligned = inner % 64 == 0 and hidden % 64 == 0
-        return self.kernel == "hopper" and is_aligned and jnp.dtype(dtype) == jnp.bfloat16
+        return mixture.workspace(self.kernel, choices, count, inner, hidden, dtype)
 
     def _sum_of_products(
         self, x: jax.Array, weight: jax.Array, shrunk: jax.Array, b: jax.Array
@@ -168,11 +153,6 @@ class Backend:
 
 
 XLA = Backend()
-
-
-def _kernel_height(average: int) -> int:
-    """The tensor cores take rows 64 at a time. A taller tile reads a busy expert less often."""
-    return 64 if average <= 64 else 128
 
 
 def _finish(

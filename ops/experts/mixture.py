@@ -1,0 +1,51 @@
+"""A layer's experts: the rows are sorted by expert, multiplied in tiles, and summed by token."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxserve.ops.collectives import sum_shards
+from jaxserve.ops.experts import xla
+from jaxserve.ops.experts.routing import Routing, lay_out, most_tiles
+
+
+def mix(
+    kernel: str, x: jax.Array, gate_up: jax.Array, down: jax.Array, routing: Routing
+) -> jax.Array:
+    """See `Backend.experts`."""
+    count, _, inner, hidden = gate_up.shape
+    product = xla.grouped_product
+    height = xla.tile_height(routing.experts.size, count)
+    if _is_fused(kernel, inner, hidden, x.dtype):
+        from jaxserve.ops.experts import hopper
+
+        product = hopper.grouped_product
+        height = _kernel_height(height)
+    tiles = lay_out(routing.experts, count, height)
+    y = product(x[tiles.sources], gate_up, tiles.owners)
+    y = product(y, down, tiles.owners)
+    total = (y[tiles.rows] * routing.shares[:, :, None]).sum(axis=1)
+    return sum_shards(total.astype(x.dtype))
+
+
+def workspace(
+    kernel: str, choices: int, count: int, inner: int, hidden: int, dtype: DTypeLike
+) -> int:
+    """See `Backend.experts_workspace`."""
+    height = xla.tile_height(choices, count)
+    if _is_fused(kernel, inner, hidden, dtype):
+        height = _kernel_height(height)
+        per_tile = height * (2 * hidden + inner)
+    else:
+        per_tile = height * (2 * hidden + 3 * inner) + 2 * inner * hidden
+    return most_tiles(choices, count, height) * per_tile * jnp.dtype(dtype).itemsize
+
+
+def _is_fused(kernel: str, inner: int, hidden: int, dtype: DTypeLike) -> bool:
+    is_aligned = inner % 64 == 0 and hidden % 64 == 0
+    return kernel == "hopper" and is_aligned and jnp.dtype(dtype) == jnp.bfloat16
+
+
+def _kernel_height(average: int) -> int:
+    """The tensor cores take rows 64 at a time. A taller tile reads a busy expert less often."""
+    return 64 if average <= 64 else 128
