@@ -16,6 +16,7 @@ MAX_LOGIT_BIASES = 4096  # of one request; every slot on the device has room for
 CHOICES: dict[str, tuple[Any, ...]] = {
     "dtype": ("auto", "bfloat16", "float16", "float32"),
     "load_format": ("auto", "dummy", "orbax"),
+    "quantization": ("fp8",),
     "block_size": (16, 32, 64),
     "logprobs_mode": ("raw_logprobs", "temperature_logprobs", "processed_logprobs"),
     "distributed_executor_backend": ("external_launcher",),
@@ -102,6 +103,8 @@ class EngineConfig:
     max_loras: int = _option(1, "most adapters on the device, and so in one batch")
     max_lora_rank: int = _option(16, "highest rank of an adapter")
     max_cpu_loras: int | None = _option(None, "adapters kept on the host: max_loras unless given")
+    quantization: str | None = _option(None, "fp8 quantizes the layers' weights as they load")
+    batch_invariant: bool = _option(False, "give a request the same bits in any batch")
 
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> EngineConfig:

@@ -42,7 +42,6 @@ ENGINE: dict[str, Foreign] = {
     "fully_sharded_loras": Foreign(bool),
     "lora_dtype": Foreign(str, ("auto",), "adapters have the model's dtype"),
     "enable_tower_connector_lora": Foreign(bool, (False,), "use merge_lora"),
-    "quantization": Foreign(str, (), "choose a dtype"),
     "kv_cache_dtype": Foreign(str, ("auto",), "keys and values have the model's dtype"),
     "speculative_config": Foreign(dict, (), "there is no speculative decoding"),
     "pipeline_parallel_size": Foreign(int, (1,), "use tensor_parallel_size"),

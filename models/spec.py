@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxserve.models.quantization import Quantization
 from jaxserve.models.rope import RopeConfig
 from jaxserve.models.vision_spec import VisionConfig
 from jaxserve.ops.attention import kv
@@ -135,6 +136,7 @@ class ModelConfig:
         ("model.visual.", "visual."),
     )
     unused_prefixes: tuple[str, ...] = ()  # of tensors that are left out: a tower that we lack
+    quantization: Quantization | None = None
 
     def caches(self, page_size: int, dtype: DTypeLike, shards: int) -> tuple[CacheSpec, ...]:
         """One for each layer."""

@@ -57,7 +57,9 @@ class Geometry:
         max_model_len = config.max_model_len or model.max_length
         model.check_length(max_model_len)
         group = model.num_heads // model.attention.stored_kv_heads(mesh.size)
-        backend = Backend.choose(config.attention_kernel, device, dtype, model.head_dim, group)
+        backend = Backend.choose(
+            config.attention_kernel, device, dtype, model.head_dim, group, config.batch_invariant
+        )
         if config.enable_return_routed_experts and model.experts is None:
             raise ValueError(
                 f"enable_return_routed_experts=True needs experts, and this {model.architecture} "
@@ -197,8 +199,9 @@ class Geometry:
         """Those of one forward program: one for each window that the layers have."""
         heads = self.kv_heads, self.group_size, self.model.head_dim
         rows = min(tokens, self.max_sequences)
+        exact = self.backend.exact
         return tuple(
-            Attention(self.kernel, *heads, self.page_size, tokens, rows, window)
+            Attention(self.kernel, *heads, self.page_size, tokens, rows, window, exact)
             for window in self.model.windows
         )
 

@@ -29,6 +29,7 @@ class Attention:
     tokens: int
     rows: int
     window: int | None = None  # the keys that a query sees, its own included; None for all
+    exact: bool = False  # as in `Backend`
 
     def __post_init__(self) -> None:
         if self.page_size not in (16, 32, BLOCK):

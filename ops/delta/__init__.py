@@ -1,0 +1,1 @@
+"""Gated DeltaNet: linear attention over a recurrent state."""
