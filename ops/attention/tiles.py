@@ -125,12 +125,25 @@ class Tiling:
         return work
 
     def advance(self, work: np.ndarray) -> None:
-        """Moves the work of rows that are all decoding one position on, in place."""
-        tile = Tile(*self.unpack(work).tiles.T)
-        # Only the tile that ends at its query's own key grows.
-        grows = (tile.stop - tile.position == 1) & (tile.tokens > 0)
-        tile.stop[:] += grows
-        tile.position[:] += grows
+        work[:] = self.advanced(work, np.ones(self.tokens, np.int32))
+
+    def advanced(self, work: Any, steps: Any) -> Any:
+        """New work, in which each decoding row is steps [tokens] positions further on.
+
+        Steps are never negative, and are zero for prefill. The arrays are NumPy's or JAX's.
+        """
+        token, stop, position = map(self._column, ("token", "stop", "position"))
+        # Only the tile that ends at its query's own key grows. An unused one is all zeros.
+        growth = steps.take(work[token]) * (work[stop] - work[position] == 1)
+        return _added(work, [(stop, growth), (position, growth), *self._moved(steps)])
+
+    def _column(self, field: str) -> slice:
+        """Where one field of every tile is in the work."""
+        return slice(Tile._fields.index(field), self.sources_offset, FIELDS)
+
+    def _moved(self, steps: Any) -> list[tuple[slice, Any]]:
+        """What `advanced` adds to the parts of the work that a subclass brings."""
+        return []
 
     def _spans(
         self, starts: np.ndarray, stops: np.ndarray, table: np.ndarray, share: bool
@@ -207,3 +220,14 @@ def enumerate_ranges(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Every (i, j) with j < counts[i], as two arrays."""
     index = np.arange(len(counts)).repeat(counts)
     return index, np.arange(len(index)) - (counts.cumsum() - counts)[index]
+
+
+def _added(work: Any, additions: list[tuple[slice, Any]]) -> Any:
+    if isinstance(work, np.ndarray):
+        work = work.copy()
+        for span, values in additions:
+            work[span] += values
+        return work
+    for span, values in additions:
+        work = work.at[span].add(values)
+    return work

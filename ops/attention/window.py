@@ -37,9 +37,10 @@ class WindowTiling(Tiling):
         """A view [tokens * group + height]. It is negative until a window has filled."""
         return work[self.first_seen_offset : -1]
 
-    def advance(self, work: np.ndarray) -> None:
-        super().advance(work)
-        self.first_seen(work)[:] += 1
+    def _moved(self, steps: Any) -> list[tuple[slice, Any]]:
+        start = self.first_seen_offset
+        first_seen = slice(start, start + self.tokens * self.group)
+        return [*super()._moved(steps), (first_seen, steps.repeat(self.group))]
 
     def _common_keys(self, positions: np.ndarray, table: np.ndarray) -> np.ndarray:
         """Pages that either of two rows has left behind are no reason to share."""

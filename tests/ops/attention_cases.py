@@ -112,11 +112,12 @@ def dense_attention(q, pages, batch, window=None):
 _run = jax.jit(lambda attention, *arrays: attention(*arrays), static_argnums=0)
 
 
-def worst_error(attention, batch, dtype, share=True, pool=None, width=None):
+def worst_error(attention, batch, dtype, share=True, pool=None, width=None, work=None):
     """The largest relative error of any one head of any one token. NaN if any leaked."""
     q, pages = fill(attention, batch, dtype, pool)
     table = batch.padded_table(attention.rows, width or batch.table.shape[1])
-    work = attention.plan(batch.starts, batch.stops, batch.table, share)
+    if work is None:
+        work = attention.plan(batch.starts, batch.stops, batch.table, share)
     got = np.asarray(_run(attention, q, pages, table, work))[: batch.tokens]
     assert got.dtype == q.dtype
     want = dense_attention(q, pages, batch, attention.window)

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from jaxserve.ops.attention import Attention, kv, order_rows
-from jaxserve.ops.attention.tiles import Tile, Tiling
+from jaxserve.ops.attention.tiles import Tile, Tiling, enumerate_ranges
 from jaxserve.ops.attention.window import WindowTiling
 from jaxserve.ops.backend import choose_kernel
-from tests.ops.attention_cases import lay_out, prefix, random_forest, row, worst_error
+from tests.ops.attention_cases import Batch, lay_out, prefix, random_forest, row, worst_error
 
 CASES = {
     "one key": [row(1)],
@@ -101,6 +101,40 @@ def test_each_query_meets_each_of_its_keys_once(seed, slides):
     distance = position[:, None] - np.arange(met.shape[1])
     assert (met == (distance >= 0))[distance < window].all()
     assert (sources == expected_sources).all() and (sources[0] >= 0).all()
+
+
+def with_drafts(batch, drafts):
+    """Each decoding row, followed by rows of the same pages at its next positions."""
+    decoding = batch.stops - batch.starts == 1
+    index, place = enumerate_ranges(np.where(decoding, 1 + drafts, 1))
+    earlier = np.where(decoding[index], drafts - place, 0).astype(np.int32)
+    starts, stops = batch.starts[index] - earlier, batch.stops[index] - earlier
+    return Batch(starts, stops, batch.table[index], batch.page_size), index
+
+
+@pytest.mark.parametrize("window", [None, 21, 300])
+def test_advanced_work_serves_rows_that_moved_by_their_own_steps(window):
+    attention = Attention("xla", 2, 3, 8, page_size=16, tokens=64, rows=16, window=window)
+    forest = [prefix(250, row(22), row(70)), row(258), row(20), row(90, 9)]
+    batch, owner = with_drafts(lay_out(forest, 16), 2)
+    steps = np.zeros(attention.tokens, np.int32)
+    steps[:12] = np.array([16, 0, 3, 9])[owner[:12]]
+    back = steps[: len(owner)]
+    planned = attention.plan(batch.starts - back, batch.stops - back, batch.table, True)
+    before = planned.copy()
+    work = attention.tiling.advanced(planned, steps)
+    assert (planned == before).all()
+    assert (jax.jit(attention.tiling.advanced)(planned, steps) == work).all()
+    sizes = dict(pool=64, width=32)
+    assert worst_error(attention, batch, np.float32, work=work, **sizes) < 1e-5
+    assert worst_error(attention, batch, np.float32, work=planned, **sizes) > 0.1
+
+
+def test_rows_of_one_sequence_read_its_pages_once():
+    batch, _ = with_drafts(lay_out([row(1030)], 32), 4)
+    tiling = Tiling(5, 5, 32, group=7, height=64, parts=8, spread=64)
+    tiles, _ = planned_tiles(tiling, batch)
+    assert sum(tile.stop - tile.start for tile in tiles) == 1024 + 2 + 3 + 4 + 5 + 6
 
 
 def keys_read(forest, share=True, window=None):
