@@ -9,6 +9,7 @@ import jax
 from jaxserve.models.rope import RopeConfig
 from jaxserve.ops.attention.qkv import QKV
 from jaxserve.ops.backend import XLA, Backend
+from jaxserve.ops.delta.inputs import DeltaInputs
 from jaxserve.ops.rope import Rotation
 
 Cache = Any  # one layer's: an array for each buffer of its `CacheSpec`, or None in training
@@ -22,6 +23,13 @@ class Attend(Protocol):
 
         With a `window`, a token sees that many at most, itself included.
         """
+
+
+class Recur(Protocol):
+    """Decides which token follows which in a DeltaNet. A pytree, as `ops.delta.stateful` has."""
+
+    def __call__(self, inputs: DeltaInputs, cache: Cache, /) -> tuple[jax.Array, Cache]:
+        """[tokens, value_heads * value_dim], normed and gated, and the new cache."""
 
 
 class ImageFeatures(NamedTuple):
@@ -39,7 +47,7 @@ class ImageFeatures(NamedTuple):
 class Context:
     """Passed down through the model. The engine and the trainer differ only in this.
 
-    Only mixers need `rotations` and `attend`, so `Context(backend)` will do for the other parts.
+    Only mixers need `rotations`, `attend` and `recur`, so `Context(backend)` will do elsewhere.
     """
 
     backend: Backend = XLA
@@ -47,3 +55,4 @@ class Context:
     attend: Attend | None = None
     images: ImageFeatures | None = None
     adapters: jax.Array | None = None  # [tokens, adapters] bool: the LoRA that each token uses
+    recur: Recur | None = None

@@ -14,11 +14,11 @@ from flax import nnx
 from jaxserve.models.context import Cache, Context
 from jaxserve.models.experts import Experts
 from jaxserve.models.linear import Linear
-from jaxserve.models.mixers import Attention
+from jaxserve.models.mixers import Attention, DeltaNet
 from jaxserve.models.mlp import GatedMLP
 from jaxserve.models.norms import RMSNorm
 from jaxserve.models.rope import RopeConfig
-from jaxserve.models.spec import LayerSpec, ModelConfig, NormSpec
+from jaxserve.models.spec import DeltaNetSpec, LayerSpec, ModelConfig, NormSpec
 from jaxserve.models.towers.registry import build_tower
 from jaxserve.ops.collectives import join_shards, shard_start, sum_shards
 from jaxserve.ops.rope import Rotation, rotation_at
@@ -30,7 +30,11 @@ class Layer(nnx.Module):
             return RMSNorm(f"{name}.{module}", width, spec)
 
         self.mixer_norm = norm("input_layernorm", spec.mixer_norm)
-        self.mixer = Attention(f"{name}.self_attn", spec.mixer, width, shards)
+        self.mixer: Attention | DeltaNet
+        if isinstance(spec.mixer, DeltaNetSpec):
+            self.mixer = DeltaNet(f"{name}.linear_attn", spec.mixer, width, shards)
+        else:
+            self.mixer = Attention(f"{name}.self_attn", spec.mixer, width, shards)
         self.mlp: GatedMLP | Experts
         if spec.mlp.experts:
             assert spec.result_norm is None
@@ -47,8 +51,7 @@ class Layer(nnx.Module):
     @property
     def linears(self) -> tuple[Linear, ...]:
         """Those that take unmerged adapters."""
-        mlp = () if isinstance(self.mlp, Experts) else (self.mlp.gate_up, self.mlp.down)
-        return self.mixer.qkv, self.mixer.output, *mlp
+        return self.mixer.linears + self.mlp.linears
 
     def mix(self, x: jax.Array, cache: Cache, context: Context) -> tuple[jax.Array, Cache]:
         return self.mixer(x, self.mixer_norm, cache, context, self.mixer_result_norm)

@@ -10,9 +10,23 @@ from flax import nnx
 from jaxserve.models.context import Context
 from jaxserve.models.layout import Part, Shape, Weight
 from jaxserve.models.linear import Linear
+from jaxserve.models.mlp import GatedMLP
 from jaxserve.models.norms import RMSNorm
-from jaxserve.models.spec import ExpertsSpec
+from jaxserve.models.spec import ExpertsSpec, MLPSpec
 from jaxserve.ops.experts.routing import route
+
+
+class SharedExpert(nnx.Module):
+    """An MLP that every token uses, as much as a gate of its own says."""
+
+    def __init__(self, name: str, inner: int, width: int) -> None:
+        self.mlp = GatedMLP(name, MLPSpec(inner, bias=False), width)
+        self.gate = Linear.stored(f"{name}_gate", width, 1, bias=False)
+
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        y = self.mlp.down(self.mlp.gate_up(x, context, gated=True), context)
+        share = jax.nn.sigmoid(self.gate(x, context, dtype=jnp.float32))
+        return (y * share).astype(x.dtype)
 
 
 class Experts(nnx.Module):
@@ -21,9 +35,15 @@ class Experts(nnx.Module):
     def __init__(self, name: str, spec: ExpertsSpec, inner: int, width: int) -> None:
         self.spec = spec
         self.router = Linear.stored(f"{name}.gate", width, spec.count, bias=False)
+        size = spec.shared_size
+        self.shared = SharedExpert(f"{name}.shared_expert", size, width) if size else None
         name = f"{name}.experts"
         self.gate_up = _stacked(name, "gate_up_proj", ("gate", "up"), (inner, width), 2, spec)
         self.down = _stacked(name, "down_proj", ("down",), (width, inner), 3, spec)
+
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return () if self.shared is None else self.shared.mlp.linears
 
     @jax.jit  # Layers of the same structure are traced and lowered once for all.
     def __call__(
@@ -34,6 +54,8 @@ class Experts(nnx.Module):
         # In float32, since rounded logits would often tie.
         logits = self.router(normed, context, dtype=jnp.float32)
         routing = route(logits, self.spec.top_k, self.spec.normalize, replayed)
+        if self.shared is not None:
+            x += self.shared(normed, context)
         weights = self.gate_up.get_value(), self.down.get_value()
         return x + context.backend.experts(normed, *weights, routing), routing.experts
 

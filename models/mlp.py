@@ -35,6 +35,10 @@ class GatedMLP(nnx.Module):
         )
         self.down = Linear.stored(f"{name}.down_proj", inner, width, spec.bias, shard_axis)
 
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return self.gate_up, self.down
+
     @jax.jit  # Layers of the same structure are traced and lowered once for all.
     def __call__(
         self, x: jax.Array, norm: RMSNorm, context: Context, result_norm: RMSNorm | None = None

@@ -11,11 +11,12 @@ from jaxserve.models.quantization import Quantization
 from jaxserve.models.rope import RopeConfig
 from jaxserve.models.vision_spec import VisionConfig
 from jaxserve.ops.attention import kv
+from jaxserve.ops.delta.state import ring_size
 
 
 @dataclass(frozen=True)
 class BufferSpec:
-    """One array of a layer's cache. Its first axis counts pages."""
+    """One array of a layer's cache. Its first axis counts pages, or in a recurrent layer states."""
 
     page_shape: tuple[int, ...]  # the other axes, on one device
     dtype: np.dtype
@@ -72,6 +73,7 @@ class AttentionSpec:
     rope: RopeConfig
     window: int | None = None  # the tokens that a token sees, itself included; None for all
     query_gain: float = 1  # multiplies the usual head_dim ** -0.5, by way of the queries' norm
+    has_gate: bool = False  # whether each query comes with a gate, for a sigmoid on its result
 
     def stored_kv_heads(self, shards: int) -> int:
         """KV heads on all devices together. They are repeated until each device has whole ones."""
@@ -85,11 +87,41 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True)
+class DeltaNetSpec:
+    """Linear attention: each value head keeps a matrix in place of its tokens' keys and values."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int  # the tokens that the convolution of q, k and v reads
+    norm: NormSpec  # of each head's result
+
+    @property
+    def qkv_widths(self) -> tuple[int, int, int]:
+        keys = self.key_heads * self.key_dim
+        return keys, keys, self.value_heads * self.value_dim
+
+    def cache(self, page_size: int, dtype: DTypeLike, shards: int) -> CacheSpec:
+        """The buffers of `ops.delta.state.States`."""
+        heads = self.value_heads // shards
+        ring = ring_size(page_size, self.conv_width - 1)
+        buffers = (
+            BufferSpec((heads, self.value_dim, self.key_dim), np.dtype(np.float32), shard_axis=1),
+            BufferSpec((1,), np.dtype(np.int32), shard_axis=1),
+            BufferSpec((ring, sum(self.qkv_widths) // shards), jnp.dtype(dtype), shard_axis=2),
+            BufferSpec((ring, 2 * heads), jnp.dtype(dtype), shard_axis=2),
+        )
+        return CacheSpec(buffers, resumes_anywhere=False)
+
+
+@dataclass(frozen=True)
 class ExpertsSpec:
     count: int
     top_k: int  # the experts that each token uses
     normalize: bool  # whether the shares of a token's experts add up to one
     may_be_transposed: bool = False  # whether a stacked tensor may be [experts, inputs, outputs]
+    shared_size: int = 0  # the width of one more expert, which every token uses
 
 
 @dataclass(frozen=True)
@@ -107,7 +139,7 @@ class LayerSpec:
     """`x += mixer(mixer_norm(x))`, and then `x += mlp(mlp_norm(x))`."""
 
     mixer_norm: NormSpec
-    mixer: AttentionSpec  # the part that lets a token see the tokens before it
+    mixer: AttentionSpec | DeltaNetSpec  # the part that lets a token see the tokens before it
     mlp_norm: NormSpec
     mlp: MLPSpec
     result_norm: NormSpec | None = (
@@ -143,14 +175,30 @@ class ModelConfig:
         return tuple(layer.mixer.cache(page_size, dtype, shards) for layer in self.layers)
 
     @property
+    def attentions(self) -> tuple[AttentionSpec, ...]:
+        """Those of the layers that have attention. There is at least one."""
+        return tuple(layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec))
+
+    @property
+    def delta_net(self) -> DeltaNetSpec | None:
+        """That of the layers that have one."""
+        mixers = (layer.mixer for layer in self.layers)
+        return next((mixer for mixer in mixers if isinstance(mixer, DeltaNetSpec)), None)
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether some layers keep a state for each sequence, and no pages."""
+        return self.delta_net is not None
+
+    @property
     def ropes(self) -> tuple[RopeConfig, ...]:
         """The distinct ones among the layers."""
-        return tuple(dict.fromkeys(layer.mixer.rope for layer in self.layers))
+        return tuple(dict.fromkeys(attention.rope for attention in self.attentions))
 
     @property
     def windows(self) -> tuple[int | None, ...]:
         """The distinct ones among the layers. None stands for full attention."""
-        return tuple(dict.fromkeys(layer.mixer.window for layer in self.layers))
+        return tuple(dict.fromkeys(attention.window for attention in self.attentions))
 
     @property
     def sliding_window(self) -> int | None:
@@ -169,7 +217,7 @@ class ModelConfig:
 
     @property
     def rope(self) -> RopeConfig:
-        """The first layer's."""
+        """The first attention's."""
         return self.attention.rope
 
     @property
@@ -193,11 +241,11 @@ class ModelConfig:
                 f"positions; set max_model_len to {self.max_length} or less"
             )
 
-    # What all layers have in common.
+    # What all layers, or all that have attention, have in common.
 
     @property
     def attention(self) -> AttentionSpec:
-        return self.layers[0].mixer
+        return self.attentions[0]
 
     @property
     def num_layers(self) -> int:

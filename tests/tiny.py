@@ -61,6 +61,25 @@ _FAMILIES["gemma3_text"] = dict(
         full_attention=dict(rope_type="linear", rope_theta=1000.0, factor=8.0),
     ),
 )
+_FAMILIES["qwen3_5_text"] = dict(
+    num_hidden_layers=3,
+    layer_types=["linear_attention", "full_attention", "linear_attention"],
+    head_dim=32,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=16,
+    linear_value_head_dim=8,
+    rope_parameters=dict(
+        rope_type="default",
+        rope_theta=10000.0,
+        partial_rotary_factor=0.25,
+        mrope_section=[2, 1, 1],
+        mrope_interleaved=True,
+    ),
+)
+_FAMILIES["qwen3_5_moe_text"] = (
+    _FAMILIES["qwen3_5_text"] | _EXPERTS | dict(shared_expert_intermediate_size=40)
+)
 _SIGLIP = dict(
     hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=32
 )
@@ -78,6 +97,8 @@ _TOWERS = {
     ),
 }
 _TOWERS["qwen3_vl_moe"] = _TOWERS["qwen3_vl"]
+_TOWERS["qwen3_5"] = dict(hidden_size=32, intermediate_size=44, num_position_embeddings=36)
+_TOWERS["qwen3_5_moe"] = _TOWERS["qwen3_5"]
 
 
 def make_checkpoint(folder, family="llama", seed=0, **config_overrides) -> Path:
@@ -108,8 +129,13 @@ def make_checkpoint(folder, family="llama", seed=0, **config_overrides) -> Path:
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
-        if weight.ndim == 1:
-            weight.data = 0.2 * noise + (name.endswith("weight") and "gemma" not in family)
+        if name.endswith("A_log"):
+            # From heads that remember for hundreds of tokens to heads that forget at once.
+            weight.data = torch.linspace(-6, 1, len(weight)) + 0.2 * noise
+        elif weight.ndim == 1:
+            adds_one = "gemma" in family or "Qwen3_5" in type(_owner(model, name)).__name__
+            is_gated = name.endswith("linear_attn.norm.weight")
+            weight.data = 0.2 * noise + (name.endswith("weight") and (is_gated or not adds_one))
         else:
             gain = 3.0 if "lm_head" in name or "embed_tokens" in name else 1.3
             if "gemma" in family and "embed_tokens" in name:
@@ -118,13 +144,17 @@ def make_checkpoint(folder, family="llama", seed=0, **config_overrides) -> Path:
             weight.data = noise * gain / inputs**0.5
     model.save_pretrained(folder)
     save_tokenizer(folder)
-    if family.startswith("qwen3_vl"):
+    if family in _TOWERS and family.startswith("qwen3"):
         _save_qwen3_processors(folder)
     elif family in _TOWERS:
         settings = dict(min_pixels=56 * 56, max_pixels=224 * 224)
         settings["image_processor_type"] = "Qwen2VLImageProcessor"
         (folder / "preprocessor_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def _owner(model, parameter):
+    return model.get_submodule(parameter.rpartition(".")[0])
 
 
 def _save_qwen3_processors(folder):
@@ -145,6 +175,7 @@ def _vision_config(family, overrides):
     if family.startswith("qwen3_vl"):
         rope |= dict(mrope_section=[4, 2, 2], mrope_interleaved=True)
         text |= dict(head_dim=16, num_hidden_layers=3)
+    text |= _FAMILIES.get(f"{family}_text", {})
     text |= overrides
     output = "hidden_size" if family == "qwen2_vl" else "out_hidden_size"
     tower = dict(depth=2, num_heads=2) | _TOWERS[family] | {output: text["hidden_size"]}

@@ -13,6 +13,7 @@ from jaxserve.models.families import (
     llama,
     mistral,
     qwen,
+    qwen3_5,
     qwen3_moe,
     qwen3_vl,
     qwen_vl,
@@ -41,6 +42,10 @@ FAMILIES = {
     "Qwen2_5_VLForConditionalGeneration": Family("qwen2_5_vl", qwen_vl.read_qwen2_5_vl),
     "Qwen3VLForConditionalGeneration": Family("qwen3_vl", qwen3_vl.read),
     "Qwen3VLMoeForConditionalGeneration": Family("qwen3_vl_moe", qwen3_moe.read_vl),
+    "Qwen3_5ForCausalLM": Family("qwen3_5_text", qwen3_5.read),
+    "Qwen3_5ForConditionalGeneration": Family("qwen3_5", qwen3_5.read_vl),
+    "Qwen3_5MoeForCausalLM": Family("qwen3_5_moe_text", qwen3_5.read_moe),
+    "Qwen3_5MoeForConditionalGeneration": Family("qwen3_5_moe", qwen3_5.read_moe_vl),
     "Idefics3ForConditionalGeneration": Family("idefics3", smolvlm.read),
 }
 _GENERATING = re.compile("CausalLM|ConditionalGeneration|OptimizedModule")

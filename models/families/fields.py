@@ -80,6 +80,13 @@ _DECODER: Fields = {
     "norm_topk_prob": optional(flag),
     "decoder_sparse_step": _SIZE,
     "mlp_only_layers": optional(list_of(_INDEX)),
+    "shared_expert_intermediate_size": _SIZE,
+    "full_attention_interval": _LAYERS,
+    "linear_conv_kernel_dim": integer(1, 64),
+    "linear_key_head_dim": _SIZE,
+    "linear_value_head_dim": _SIZE,
+    "linear_num_key_heads": _SIZE,
+    "linear_num_value_heads": _SIZE,
     "eos_token_id": END_TOKENS,
 }
 _TOWER: Fields = {

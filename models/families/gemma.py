@@ -15,7 +15,7 @@ from jaxserve.models.families.common import (
     text_settings,
 )
 from jaxserve.models.rope import RopeConfig
-from jaxserve.models.spec import LayerSpec, MLPSpec, ModelConfig, NormSpec
+from jaxserve.models.spec import AttentionSpec, LayerSpec, MLPSpec, ModelConfig, NormSpec
 
 DEFAULTS = dict(
     vocab_size=262208,
@@ -57,10 +57,10 @@ def read(config: Json) -> ModelConfig:
     local_rope = RopeConfig.from_dict(_with_rope_of(SLIDING, text), plain.head_dim)
     norm = NormSpec(text["rms_norm_eps"], offset=1)
 
-    def own_layer(layer: LayerSpec) -> LayerSpec:
+    def own_layer(attention: AttentionSpec) -> LayerSpec:
         mixer = dataclasses.replace(
-            layer.mixer,
-            rope=local_rope if layer.mixer.window else layer.mixer.rope,
+            attention,
+            rope=local_rope if attention.window else attention.rope,
             qk_norm=norm,
             query_gain=math.sqrt(plain.head_dim / text["query_pre_attn_scalar"]),
         )
@@ -69,7 +69,7 @@ def read(config: Json) -> ModelConfig:
 
     return dataclasses.replace(
         plain,
-        layers=tuple(map(own_layer, plain.layers)),
+        layers=tuple(map(own_layer, plain.attentions)),
         final_norm=norm,
         embedding_scale=math.sqrt(plain.hidden_size),
         tied_embeddings=bool(config.get("tie_word_embeddings", True)),

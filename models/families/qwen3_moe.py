@@ -36,7 +36,7 @@ def read(config: Json) -> ModelConfig:
     model = dense_model(
         config, text, qkv_bias=bias, output_bias=bias, qk_norm=True, windows=windows
     )
-    return _with_experts(model, text, normalize=bool(text.get("norm_topk_prob")))
+    return with_experts(model, text, normalize=bool(text.get("norm_topk_prob")))
 
 
 def read_vl(config: Json) -> ModelConfig:
@@ -46,11 +46,15 @@ def read_vl(config: Json) -> ModelConfig:
     text = text_settings(config, VL_DEFAULTS)
     if text.get("norm_topk_prob") is False:
         raise ValueError("norm_topk_prob=False is not supported: Qwen3-VL-MoE always normalizes")
-    return _with_experts(model, text, normalize=True, may_be_transposed=True)
+    return with_experts(model, text, normalize=True, may_be_transposed=True)
 
 
-def _with_experts(
-    model: ModelConfig, text: Json, normalize: bool, may_be_transposed: bool = False
+def with_experts(
+    model: ModelConfig,
+    text: Json,
+    normalize: bool,
+    may_be_transposed: bool = False,
+    shared_size: int = 0,
 ) -> ModelConfig:
     count = text.get("num_local_experts", text["num_experts"])  # transformers 5 saves the first
     top_k = text["num_experts_per_tok"]
@@ -58,7 +62,7 @@ def _with_experts(
         return model
     if top_k > count:
         raise ValueError(f"num_experts_per_tok={top_k} must be at most num_experts={count}")
-    experts = ExpertsSpec(count, top_k, normalize, may_be_transposed)
+    experts = ExpertsSpec(count, top_k, normalize, may_be_transposed, shared_size)
     mlp = MLPSpec(text["moe_intermediate_size"], bias=False, experts=experts)
     step = text.get("decoder_sparse_step", 1)
     dense = text.get("mlp_only_layers") or ()

@@ -8,6 +8,7 @@ from jaxserve.models.context import Context
 from jaxserve.models.weights import blueprint as weights
 from jaxserve.models.weights import reader
 from jaxserve.models.weights.checkpoint import Checkpoint
+from jaxserve.ops.delta.whole import WholeDelta
 
 
 def causal(qkv, cache, window):
@@ -27,7 +28,11 @@ def load(model, dtype="float32"):
 def forward(decoder, tokens):
     config = decoder.config
     positions = np.tile(np.arange(len(tokens)), (config.position_axes, 1))
-    context = Context(rotations=decoder.rotations(positions), attend=jax.tree_util.Partial(causal))
+    context = Context(
+        rotations=decoder.rotations(positions),
+        attend=jax.tree_util.Partial(causal),
+        recur=WholeDelta(len(tokens)),
+    )
     x, *_ = decoder.trunk(decoder.embed(tokens, context), [None] * config.num_layers, context)
     return jax.nn.log_softmax(decoder.logits(decoder.finish(x, context), context))
 
