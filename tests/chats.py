@@ -28,6 +28,8 @@ ABILITIES = {
     "qwen3_thinking_2507": "tools parallel",
     "qwen2_5_vl": "images",
     "qwen3_vl": "tools parallel images",
+    "qwen3_5_think": "tools parallel images",
+    "qwen3_6": "tools parallel images",
     "deepseek_r1_distill": "",
     "llama3": "",
     "llama3_1": "tools",

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chat-template", help="a Jinja template, or its file, in place of the model's")
     add(
         "--tool-call-parser",
-        choices=("auto", "hermes", "llama3_json", "mistral"),
+        choices=("auto", "hermes", "llama3_json", "mistral", "qwen3_coder", "qwen3_xml"),
         default="auto",
         help="the form in which the model writes tool calls; auto asks the chat template",
     )

@@ -11,12 +11,15 @@ from jaxserve.text.tools.calls import Form, Functions, json_rule
 from jaxserve.text.tools.hermes import HermesForm
 from jaxserve.text.tools.llama import LlamaForm
 from jaxserve.text.tools.mistral import MistralForm
+from jaxserve.text.tools.qwen_xml import QwenXmlForm
 
 # By vLLM's names for its parsers.
 FORMS: dict[str, type[Form]] = {
     "hermes": HermesForm,
     "mistral": MistralForm,
     "llama3_json": LlamaForm,
+    "qwen3_coder": QwenXmlForm,
+    "qwen3_xml": QwenXmlForm,
 }
 
 

@@ -24,6 +24,9 @@ GOOD_CALLS = {
         '[TOOL_CALLS] [{"name": "add", "arguments": {"a": 1}}]',
         '[TOOL_CALLS]add[ARGS]{"a": 1}',
     ],
+    "qwen3_coder": [
+        "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
+    ],
 }
 
 
@@ -119,7 +122,7 @@ def test_rows_of_every_kind_share_one_call(marked):
     np.testing.assert_array_equal(masks, [row.mask() for row in rows])
 
 
-@pytest.mark.parametrize("parser", FORMS)
+@pytest.mark.parametrize("parser", GOOD_CALLS)
 @pytest.mark.parametrize("schema", [None, {"type": "object", "required": ["name"]}])
 def test_strict_calls_are_enforced_beside_text_or_a_schema(codec, parser, schema):
     form = FORMS[parser]

@@ -88,6 +88,8 @@ def test_what_is_no_template_is_refused(marked, tmp_path):
     [
         ("qwen2_5", "hermes"),
         ("qwen3", "hermes"),
+        ("qwen3_5_think", "qwen3_coder"),
+        ("qwen3_coder", "qwen3_xml"),
         ("smollm2", "hermes"),
         ("deepseek_r1_distill", "hermes"),
         ("llama3_1", "llama3_json"),
@@ -102,7 +104,7 @@ def test_the_form_of_calls_comes_from_the_template(marked, name, parser):
 
 
 def test_an_unknown_form_of_calls_is_refused_unless_one_is_named(marked):
-    template = marked.template(trl_template("qwen3_coder"))
+    template = marked.template(trl_template("glm4moe"))
     with pytest.raises(ValueError, match="--tool-call-parser"):
         find_form("auto", template)
     assert find_form("mistral", template) is FORMS["mistral"]
@@ -115,6 +117,9 @@ def test_an_unknown_form_of_calls_is_refused_unless_one_is_named(marked):
         ("qwen3", {}, Phase.BEFORE),
         ("qwen3", {"enable_thinking": False}, Phase.AFTER),
         ("qwen3_thinking_2507", {}, Phase.INSIDE),
+        ("qwen3_5_think", {}, Phase.INSIDE),
+        ("qwen3_5_think", {"enable_thinking": False}, Phase.AFTER),
+        ("qwen3_5_nothink", {}, Phase.AFTER),
         ("deepseek_r1_distill", {}, Phase.INSIDE),
     ],
 )

@@ -51,7 +51,8 @@ class JaxserveGRPOTrainer(GRPOTrainer):
 
 def _largest_picture(config: Any) -> dict[str, int] | None:
     """For the memory plan. ms-swift resizes Qwen's pictures itself, as MAX_PIXELS tells it."""
-    if config.model_type not in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"):
+    qwens = "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"
+    if config.model_type not in qwens:
         return None
     from qwen_vl_utils import vision_process
 

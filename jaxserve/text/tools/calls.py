@@ -144,7 +144,7 @@ def call_schema(functions: Functions, key: str = "arguments") -> dict[str, Any]:
     definitions = {}
     for index, (name, arguments) in enumerate(functions.items()):
         root = f"#/$defs/{index}"
-        definitions[str(index)] = _moved(arguments, root)
+        definitions[str(index)] = moved(arguments, root)
         calls.append(
             {
                 "type": "object",
@@ -163,14 +163,14 @@ def call_list_schema(functions: Functions, several: bool) -> dict[str, Any]:
     return {"type": "array", "items": call, "minItems": 1, **most, "$defs": definitions}
 
 
-def _moved(schema: Any, root: str) -> Any:
+def moved(schema: Any, root: str) -> Any:
     """A schema whose references to its own parts still hold when it stands at `root`."""
     if isinstance(schema, list):
-        return [_moved(item, root) for item in schema]
+        return [moved(item, root) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    moved = {key: _moved(value, root) for key, value in schema.items()}
-    target = moved.get("$ref")
+    result = {key: moved(value, root) for key, value in schema.items()}
+    target = result.get("$ref")
     if isinstance(target, str) and target.partition("/")[0] == "#":
-        moved["$ref"] = root + target[1:]
-    return moved
+        result["$ref"] = root + target[1:]
+    return result
