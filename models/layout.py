@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from flax import nnx
 
 Shape = tuple[int, ...]
@@ -25,6 +26,9 @@ class Part:
     repeats: int = 1  # copies of each entry along the block's first axis
     is_transposed: bool = False  # whether the tensor has its last two axes the other way round
     covers: tuple[str, ...] = ()  # the smaller tensors that it stands for, if it is a stack
+    # The lengths of runs of the tensor's rows, if each entry along the block's first axis is to
+    # have its share of every run.
+    sections: Shape = ()
 
     @property
     def fills(self) -> tuple[str, ...]:
@@ -35,14 +39,25 @@ class Part:
     def index(self) -> tuple[slice, ...]:
         return tuple(slice(at, at + size) for at, size in zip(self.start, self.block, strict=True))
 
+    @property
+    def row_order(self) -> np.ndarray:
+        """The tensor's rows as they lie in the block, if it has `sections`."""
+        runs = np.split(np.arange(sum(self.sections)), np.cumsum(self.sections)[:-1])
+        return np.concatenate([run.reshape(self.block[0], -1) for run in runs], axis=1).ravel()
+
+    def ordered(self, rows: Any) -> Any:
+        """Anything that has an entry for each of the tensor's rows, in the block's order."""
+        return rows[self.row_order] if self.sections else rows
+
     def to_block(self, tensor: Any) -> Any:
         if self.is_transposed:
             tensor = tensor.swapaxes(-1, -2)
-        once = tensor.reshape(-1, *self.block[1:])
+        once = self.ordered(tensor).reshape(-1, *self.block[1:])
         return once.repeat(self.repeats, axis=0) if self.repeats > 1 else once
 
     def cut_from(self, weight: Any) -> Any:
-        return weight[self.index][:: self.repeats].reshape(self.shape)
+        tensor = weight[self.index][:: self.repeats].reshape(self.shape)
+        return tensor[np.argsort(self.row_order)] if self.sections else tensor
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,7 @@ class AdapterLayout:
                     continue
                 rank = len(low_rank.right)
                 columns = slice(index * self._stored_rank, index * self._stored_rank + rank)
-                left = low_rank.left.reshape(-1, *part.block[1:-1], rank)
+                left = part.ordered(low_rank.left).reshape(-1, *part.block[1:-1], rank)
                 with np.errstate(over="ignore"):
                     a[columns] = low_rank.right
                     b[(*part.index[:-1], columns)] = left.repeat(part.repeats, axis=0)
