@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxserve import vllm_options
+from jaxserve.speculation import Speculation
 
 MAX_LOGIT_BIASES = 4096  # of one request; every slot on the device has room for them
 
@@ -88,9 +89,7 @@ class EngineConfig:
     allow_vision_tokens: bool = _option(False, "let the model sample image placeholder tokens")
     attention_kernel: str = _option("auto", "auto chooses by the card's compute capability")
     shared_prefix_attention: bool = _option(True, "read pages held by several sequences once")
-    decode_steps: int | None = _option(
-        None, "most tokens that a sequence draws in a step; a step draws one, so any value holds"
-    )
+    decode_steps: int | None = _option(None, "most tokens that a sequence draws in a step")
     async_scheduling: bool = _option(True, "plan the next step while the device runs this one")
     reasoning_parser: str = _option("auto", "the markers of reasoning; auto asks the tokenizer")
     tokenizer_revision: str | None = _option(None, "branch, tag or commit of a hub tokenizer")
@@ -105,6 +104,9 @@ class EngineConfig:
     max_cpu_loras: int | None = _option(None, "adapters kept on the host: max_loras unless given")
     quantization: str | None = _option(None, "fp8 quantizes the layers' weights as they load")
     batch_invariant: bool = _option(False, "give a request the same bits in any batch")
+    speculative_config: Mapping[str, Any] | None = _option(
+        None, 'check drafts, as in {"method": "ngram", "num_speculative_tokens": 4}'
+    )
 
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> EngineConfig:
@@ -143,6 +145,16 @@ class EngineConfig:
             raise ValueError(f"devices={list(self.devices)} must name {wanted}")
         if self.distributed_port and not launched:
             raise ValueError("distributed_port needs distributed_executor_backend")
+        speculation = self.speculation
+        if speculation and self.decode_steps and speculation.drafts >= self.decode_steps:
+            raise ValueError(
+                f"speculative_config draws up to {speculation.drafts + 1} tokens in a step, more "
+                f"than decode_steps={self.decode_steps}; leave that out"
+            )
+
+    @property
+    def speculation(self) -> Speculation | None:
+        return Speculation.read(self.speculative_config) if self.speculative_config else None
 
     @property
     def spans_processes(self) -> bool:

@@ -284,6 +284,8 @@ class Stats:
     prompt_tokens_cached: int
     generated_tokens: int
     steps: int
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 @dataclass

@@ -43,7 +43,6 @@ ENGINE: dict[str, Foreign] = {
     "lora_dtype": Foreign(str, ("auto",), "adapters have the model's dtype"),
     "enable_tower_connector_lora": Foreign(bool, (False,), "use merge_lora"),
     "kv_cache_dtype": Foreign(str, ("auto",), "keys and values have the model's dtype"),
-    "speculative_config": Foreign(dict, (), "there is no speculative decoding"),
     "pipeline_parallel_size": Foreign(int, (1,), "use tensor_parallel_size"),
     "data_parallel_size": Foreign(int, (1,), "build an engine for each GPU, or serve --replicas"),
     "enable_expert_parallel": Foreign(bool, (False,), "use tensor_parallel_size"),

@@ -26,6 +26,8 @@ _COUNTERS = [
     ("prompt_tokens_computed", "prompt_tokens_computed", "Prompt tokens run through the model"),
     ("prompt_tokens_cached", "prefix_cache_hits", "Prompt tokens found in the prefix cache"),
     ("generated_tokens", "generation_tokens", "Tokens generated"),
+    ("drafted_tokens", "spec_decode_num_draft_tokens", "Drafts checked"),
+    ("accepted_tokens", "spec_decode_num_accepted_tokens", "Drafts that were right"),
     ("steps", "steps", "Steps of the engine"),
     ("compilations", "compilations", "Programs compiled"),
 ]

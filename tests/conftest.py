@@ -102,7 +102,7 @@ def engines():
     built = {}
 
     def engine(model, **options):
-        key = str(model), tuple(sorted(options.items()))
+        key = str(model), repr(sorted(options.items()))
         if key not in built:
             built[key] = LLM(model, devices="cpu", **options)
         return built[key]

@@ -17,6 +17,7 @@ ROOMY = dict(
 TIGHT = dict(
     block_size=16, num_gpu_blocks_override=12, max_model_len=128, max_num_batched_tokens=16
 )
+DRAFTS = dict(speculative_config={"method": "ngram", "num_speculative_tokens": 3})
 
 
 def assert_clean(llm):

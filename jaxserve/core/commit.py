@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 
+from jaxserve.core.drafts import note_drafts
 from jaxserve.core.plan import NO_TOKEN_LEFT, Result
 from jaxserve.core.request import Request, Sequence
 from jaxserve.core.scheduler import Scheduler
@@ -18,21 +19,18 @@ def commit(scheduler: Scheduler, step: Step, result: Result) -> list[Request]:
         # Also for requests that have ended: others may have borrowed their blocks.
         _scatter(result.scores, step.score_destinations)
 
-    if result.survivors is not None:
-        for seq, ids in zip(step.drawing, result.survivors, strict=True):
-            if ids:
-                seq.survivors.append(ids)
-
-    if result.routed is not None:
-        _keep_experts(step, result)
-
     changed: dict[Request, None] = {}
-    for draw, seq in enumerate(step.drawing):
+    for draw, seq in enumerate(step.drawing[: len(step.drawing) - step.draft_count]):
         # The step was planned before the last was committed, so it may hold finished sequences.
         request = seq.request
         if not (seq.finish_reason or request.beams or draw in result.errors):
+            seq.in_flight -= 1
             _append_token(scheduler, seq, result, draw)
             changed[request] = None
+
+    scheduler.counts.drafted_tokens += step.draft_count
+    for first, later in step.drafted.items():
+        _accept_drafts(scheduler, step.drawing[first], result, later)
 
     for draw, error in result.errors.items():
         seq = step.drawing[draw]
@@ -52,18 +50,24 @@ def commit(scheduler: Scheduler, step: Step, result: Result) -> list[Request]:
     return list(changed)
 
 
-def _keep_experts(step: Step, result: Result) -> None:
-    """Each position's are taken once, so recomputing it after a preemption changes nothing."""
-    assert result.routed
-    for draw, seq in enumerate(step.drawing):
-        if not (seq.finish_reason or seq.request.beams or draw in result.errors):
-            start = seq.prompt.length + len(seq.output) - 1 if seq.output else 0
-            seq.routed.append(result.routed(draw, start))
+def _accept_drafts(scheduler: Scheduler, seq: Sequence, result: Result, draws: range) -> None:
+    """Each right draft is a token computed already, and the draw after it counts."""
+    for draw in draws:
+        if seq.finish_reason or result.tokens[draw] < 0:
+            break
+        scheduler.counts.accepted_tokens += 1
+        if seq.lease:  # Otherwise it has been preempted since.
+            seq.computed += 1
+        _append_token(scheduler, seq, result, draw)
+    seq.drafts_in_flight -= len(draws)
 
 
 def _append_token(scheduler: Scheduler, seq: Sequence, result: Result, draw: int) -> None:
     request = seq.request
-    seq.in_flight -= 1
+    if result.routed:
+        # Each position's are taken once, so recomputing it after a preemption changes nothing.
+        stop = seq.prompt.length + len(seq.output)
+        seq.routed.append(result.routed(draw, stop - 1 if seq.output else 0, stop))
     if request.max_tokens == 0:
         scheduler.finish(seq, "length")
         return
@@ -76,6 +80,10 @@ def _append_token(scheduler: Scheduler, seq: Sequence, result: Result, draw: int
     if request.logprob_bytes:
         start = draw * result.logprob_stride
         seq.logprobs += result.logprobs[start : start + request.logprob_bytes]
+    if result.survivors and result.survivors[draw]:
+        seq.survivors.append(result.survivors[draw])
+    if result.drafts:
+        note_drafts(seq, token, result.drafts[draw])
 
     ending = request.stop_rule.ending(token, len(seq.output), seq.text)
     if ending:

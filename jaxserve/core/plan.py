@@ -13,6 +13,7 @@ from jaxserve.core.prompt import ImageSpan
 from jaxserve.sampling_params import SamplingParams
 
 # In place of a token, or a beam's parent, that the step in flight is still choosing.
+# The drafts that follow such a token are UNSEEN - 1, UNSEEN - 2 and so on.
 UNSEEN = -1
 
 NO_TOKEN_LEFT = "the request's constraints left no token to sample"
@@ -20,7 +21,10 @@ NOT_FINITE = "the logits were NaN or infinite; check the weights, or use a wider
 
 
 class Chunks(NamedTuple):
-    """Runs of adjacent tokens, one for each sequence in the step. Every field is [chunks]."""
+    """Runs of adjacent tokens, one for each sequence in the step. Every field is [chunks].
+
+    One that is UNSEEN lies further on by as many drafts as the step in flight accepts.
+    """
 
     slots: np.ndarray
     starts: np.ndarray  # the position of the first token
@@ -37,6 +41,7 @@ class Admission(NamedTuple):
     prompt_length: int
     is_beam: bool
     pages: np.ndarray
+    family: int  # equal for those that may draft from each other's text
     adapter: Adapter | None
     adapter_number: int  # its place on the device, or 0
 
@@ -75,7 +80,9 @@ class Plan:
     chunks: Chunks
     tokens: np.ndarray  # of all chunks, end to end
     page_table: np.ndarray  # [chunks, pages of the longest], padded with page 0
-    draws: np.ndarray  # the chunks that are followed by a new token
+    # The chunks that are followed by a new token. Then, for each draft in order, its chunk.
+    draws: np.ndarray
+    drafts: np.ndarray  # [chunks]: how many of each one's tokens are drafts, after one that is not
     admissions: list[Admission]
     inheritances: list[Inheritance]
     copies: dict[int, int]  # from target page to source page
@@ -103,20 +110,23 @@ class Sampling:
     masks: np.ndarray  # [slots, words]: token i is allowed if bit i % 32 of word i // 32 is set
     rankings: list[Ranking]
     processors: dict[int, Callable[[np.ndarray], np.ndarray]]  # by draw, from logits to logits
+    cuts: list[int]  # draws after which no draft may be accepted
 
 
 @dataclass(slots=True)
 class Result:
     """The outcome of a step."""
 
-    tokens: list[int] = field(default_factory=list)  # by draw
+    # By draw. It is negative if the draw failed, or came after a wrong draft.
+    tokens: list[int] = field(default_factory=list)
+    drafts: list[list[int]] | None = None  # by draw: a guess at the tokens after it
     errors: dict[int, str] = field(default_factory=dict)  # by draw
     logprobs: bytes = b""  # a logprob table, with a row for each draw
     logprob_stride: int = 0  # bytes in such a row
     survivors: list[bytes] | None = None  # by draw: the int32 ids that its filters kept
-    # From a draw and a position, to the experts [tokens, layers, top_k] that its sequence has used
-    # from there on. It holds until the next step's result is read.
-    routed: Callable[[int, int], np.ndarray] | None = None
+    # From a draw and a range of positions, to the experts [tokens, layers, top_k] that its sequence
+    # used there. It holds until the next step's result is read.
+    routed: Callable[[int, int, int], np.ndarray] | None = None
     # [beams, candidates, 3] of (beam, token, logprob bits). The rows of a search, read in order,
     # are all of its continuations, best first.
     rankings: np.ndarray | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -104,3 +105,8 @@ class Prompt:
     def fingerprint(self) -> bytes:
         """Equal for prompts that give the model the same input."""
         return page_key(self.root_key(), self.identities(0, self.length))
+
+    @cached_property
+    def family(self) -> int:
+        """The fingerprint as a positive int32."""
+        return int.from_bytes(self.fingerprint(), "little") % (2**31 - 1) + 1

@@ -91,6 +91,7 @@ class Sequence:
 
     lease: Lease | None = None
     computed: int = 0
+    borrowed: int = 0  # leading tokens that were in its pages when it got them
     offered_pages: int = 0  # leading pages that need no more offering to the prefix cache
     is_stale: bool = False  # earlier weights wrote some of its pages, so nobody else may use them
     output_keys: list[bytes] = field(default_factory=list)
@@ -98,6 +99,11 @@ class Sequence:
     slot: int | None = None
     is_constrained: bool = True  # whether the host has work to do before its next draw
     banned: tuple[int, ...] | None = None  # by its output, in the slot's mask; None if unwritten
+
+    drafts: list[int] = field(default_factory=list)  # a guess at what follows `output`
+    drafts_in_flight: int = 0  # `in_flight` and `computed` count none of them
+    draft_share: int = 0  # how many a step should check
+    acceptance: float = 0.3  # how often the first was right lately; it starts as a guess
 
     @property
     def length(self) -> int:

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxserve.core.beams import MAX_STOP_IDS
 from jaxserve.core.constraints import forbid, mask_words
+from jaxserve.core.drafts import drafts_under_one_mask
 from jaxserve.core.plan import Ranking, Sampling
 from jaxserve.core.request import Request, Sequence
 from jaxserve.core.step import Step
@@ -28,6 +29,7 @@ def prepare_sampling(step: Step, scratch: np.ndarray) -> Sampling:
     """`scratch` is from `mask_scratch`. The result is valid until the next call."""
     masked: dict[int, Sequence] = {}  # by slot
     processors: dict[int, Callable[[np.ndarray], np.ndarray]] = {}
+    cuts = []
     for draw, slot in step.constrained:
         seq = step.drawing[draw]
         if seq.finish_reason:
@@ -38,6 +40,11 @@ def prepare_sampling(step: Step, scratch: np.ndarray) -> Sampling:
         if seq.grammar or banned != seq.banned:
             seq.banned = banned
             masked[slot] = seq
+        if constraints.depends_on_output and draw in step.drafted:
+            # A slot has one mask, so the step ends where a draft would change it.
+            later = step.drafted[draw]
+            kept = drafts_under_one_mask(seq, len(later))
+            cuts += [draw, *later[:-1]][kept : kept + 1]
         if request.params.logits_processors:
             processors[draw] = partial(_process, request.params.logits_processors, seq.output)
         elif not (seq.grammar or constraints.depends_on_output):
@@ -52,6 +59,7 @@ def prepare_sampling(step: Step, scratch: np.ndarray) -> Sampling:
         masks=masks,
         rankings=[_ranking(request) for request in step.searches],
         processors=processors,
+        cuts=cuts,
     )
 
 

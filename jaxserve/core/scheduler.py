@@ -13,6 +13,7 @@ import numpy as np
 from jaxserve.core.adapters import Adapter, AdapterPool
 from jaxserve.core.beam_steps import inherit, rank_when_complete
 from jaxserve.core.budget import BACKLOG_SHARE, token_budget
+from jaxserve.core.drafts import Drafter
 from jaxserve.core.pages import PagePool
 from jaxserve.core.plan import Admission
 from jaxserve.core.prefix_cache import CachedPage
@@ -32,6 +33,8 @@ class Counts:
     prompt_tokens_cached: int = 0
     generated_tokens: int = 0
     steps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Scheduler:
@@ -48,6 +51,7 @@ class Scheduler:
         step_sizes: tuple[int, ...],  # in tokens, ascending; the device pads a step to the next
         prefix_caching: bool,
         max_adapters: int = 0,
+        drafter: Drafter | None = None,
     ) -> None:
         self.pool = pool
         self.slots = SlotPool(max_sequences)
@@ -55,6 +59,7 @@ class Scheduler:
         self.max_sequences = max_sequences
         self.step_sizes = step_sizes
         self.prefix_caching = prefix_caching
+        self.drafter = drafter
         # Ordered sets, oldest first. The beams of one search stand together in one of them.
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
@@ -105,6 +110,8 @@ class Scheduler:
                 self.running[seq] = None
                 del self.waiting[seq]
             self._schedule_all(group, step)
+        if self.drafter and step.drawing:
+            self.drafter.add_drafts(step, self.pool, self.step_sizes)
         step.copies = self.pool.take_copies()
         self.counts.steps += not step.is_empty
         return step
@@ -206,8 +213,7 @@ class Scheduler:
                 stop = min(stop, prompt.length - 1)
         if stop <= start:
             return
-        stored = lease.length
-        while not self.pool.extend(lease, stop):
+        while not self.pool.extend(lease, stop + seq.drafts_in_flight):
             step.preempted = True
             self._preempt(_scheduled_together(next(reversed(self.running))))
             if seq.lease is None:
@@ -215,7 +221,7 @@ class Scheduler:
 
         if seq.slot is None:
             self._take_slot(seq, step)
-        step.add_chunk(seq, lease, stop, stored, stop == length)
+        step.add_chunk(seq, lease, stop, stop == length)
         seq.computed = stop
         if start < prompt.length:
             step.add_prompt_inputs(prompt, start, stop)
@@ -250,6 +256,7 @@ class Scheduler:
                         scores.borrow(page, hit.scores)
                 # Scoring a token takes the hidden state before it, which no page holds.
                 seq.computed = min(seq.computed, scores.planned - 1)
+        seq.borrowed = seq.lease.length
         seq.offered_pages = seq.lease.length // self.pool.page_size
         if seq.request.cached_tokens is None:
             seq.request.cached_tokens = seq.computed
@@ -268,6 +275,7 @@ class Scheduler:
             prompt_length=seq.prompt.length,
             is_beam=seq.request.beams is not None,
             pages=np.array(seq.lease.pages, np.int32),
+            family=seq.prompt.family if self.drafter else 0,
             adapter=seq.prompt.adapter,
             adapter_number=self.adapters.number(seq.prompt.adapter),
         )

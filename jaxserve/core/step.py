@@ -19,7 +19,8 @@ class Step:
         self.promised = 0  # pages that running sequences need but have not taken yet
         self.preempted = False
 
-        self.drawing: list[Sequence] = []  # by draw
+        self.drawing: list[Sequence] = []  # by draw; those that follow a draft come last
+        self.drafted: dict[int, range] = {}  # from a sequence's first draw, to its others
         self.constrained: list[tuple[int, int]] = []  # (draw, slot), if its mask may have changed
         self.searches: list[Request] = []  # whose beams are ranked
         self.score_destinations: list[np.ndarray] = []
@@ -29,6 +30,7 @@ class Step:
         self.copies: dict[int, int] = {}
         self._chunks: list[int] = []  # the fields of `Chunks`, one chunk after another
         self._tokens: list[int] = []
+        self._draft_tokens: list[int] = []
         self._pages: list[array[int]] = []
         self._draws: list[int] = []
         self._scorings: list[Scoring] = []
@@ -41,13 +43,26 @@ class Step:
     def is_empty(self) -> bool:
         return not self._pages
 
-    def add_chunk(self, seq: Sequence, lease: Lease, stop: int, stored: int, draws: bool) -> None:
+    @property
+    def chunk_count(self) -> int:
+        return len(self._pages)
+
+    @property
+    def token_count(self) -> int:
+        """Drafts are not counted."""
+        return len(self._tokens)
+
+    @property
+    def draft_count(self) -> int:
+        return len(self._draft_tokens)
+
+    def add_chunk(self, seq: Sequence, lease: Lease, stop: int, draws: bool) -> None:
         """Adds the sequence's tokens from `computed` to `stop`. With `draws`, a new one follows."""
         chunk = len(self._pages)
         start = seq.computed
         slot = seq.slot
         assert slot is not None
-        self._chunks += slot, start, stop, stored
+        self._chunks += slot, start, stop, seq.borrowed
         self._pages.append(lease.pages)
         self.budget -= stop - start
         if draws and seq.in_flight and stop - start == 1:
@@ -63,6 +78,23 @@ class Step:
                 self.constrained.append((len(self.drawing), slot))
             self.drawing.append(seq)
             self._draws.append(chunk)
+
+    def is_decoding(self, draw: int) -> bool:
+        """Whether the draw's chunk is one token, which the sequence drew itself."""
+        first = len(Chunks._fields) * self._draws[draw]
+        start, stop = self._chunks[first + 1 : first + 3]
+        return stop - start == 1 and start >= self.drawing[draw].prompt.length
+
+    def add_drafts(self, draw: int, count: int) -> None:
+        """Adds drafts to the end of a decoding chunk, each with a draw. Draws must go in order."""
+        seq = self.drawing[draw]
+        is_unseen = seq.in_flight > 1  # One is this step's own.
+        unseen = range(UNSEEN - 1, UNSEEN - 1 - count, -1)
+        self._draft_tokens += unseen if is_unseen else seq.drafts[:count]
+        self.drafted[draw] = range(len(self.drawing), len(self.drawing) + count)
+        self.drawing += [seq] * count
+        self._draws += [self._draws[draw]] * count
+        seq.drafts_in_flight += count
 
     def add_prompt_inputs(self, prompt: Prompt, start: int, stop: int) -> None:
         """Adds the images, positions and scores of the latest chunk, which begins in its prompt."""
@@ -87,14 +119,24 @@ class Step:
             self.score_destinations += scores.plan(len(tokens))
 
     def to_plan(self) -> Plan:
-        fields = _int32(self._chunks).reshape(len(self._pages), -1).T
+        chunks = Chunks(*_int32(self._chunks).reshape(len(self._pages), -1).T)
+        tokens = _int32(self._tokens)
+        draws = _int32(self._draws)
+        drafts = np.zeros(len(self._pages), np.int32)
+        if self._draft_tokens:
+            owners = draws[-self.draft_count :]
+            ends = (chunks.stops - chunks.starts).cumsum()
+            tokens = np.insert(tokens, ends[owners], self._draft_tokens)
+            np.add.at(drafts, owners, 1)
+            chunks.stops[:] += drafts
         row_bytes = 4 * max(map(len, self._pages))
         rows = b"".join([pages.tobytes().ljust(row_bytes, b"\0") for pages in self._pages])
         return Plan(
-            chunks=Chunks(*fields),
-            tokens=_int32(self._tokens),
+            chunks=chunks,
+            tokens=tokens,
             page_table=np.frombuffer(rows, np.int32).reshape(len(self._pages), -1),
-            draws=_int32(self._draws),
+            draws=draws,
+            drafts=drafts,
             admissions=self.admissions,
             inheritances=self.inheritances,
             copies=self.copies,

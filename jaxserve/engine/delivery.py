@@ -140,8 +140,7 @@ class _Sample:
         return self._text.take() if delta else self._text.text
 
     def _sampling_mask(self, delta: bool) -> SamplingMask:
-        # A draw that came after the sample's end has survivors, but no token.
-        rows = self._seq.survivors[self._delivered : len(self._seq.output)]
+        rows = self._seq.survivors[self._delivered :]
         new = [np.frombuffer(row, np.int32).tolist() for row in rows]
         if delta:
             return SamplingMask(new)

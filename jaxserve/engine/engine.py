@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxserve.config import EngineConfig
 from jaxserve.core.commit import commit
+from jaxserve.core.drafts import Drafter
 from jaxserve.core.pages import PagePool
 from jaxserve.core.request import Batch, Request
 from jaxserve.core.sampling import mask_scratch, prepare_sampling
@@ -29,6 +30,7 @@ from jaxserve.files import local_path
 from jaxserve.models.weights import hub, orbax_format
 from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.outputs import BeamSearchOutput, RequestOutput, Stats
+from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.launcher import Launch
 from jaxserve.runtime.memory import MemoryPlan
 from jaxserve.runtime.runner import Runner, adapter_layout
@@ -59,13 +61,7 @@ class Engine:
         access = hub.Access(config.download_dir, config.hf_token)
         self.loras = LoRAStore(layout, config.max_cpu_loras or config.max_loras, access)
         self.intake = Intake(geometry, self.codec, config, self.loras)
-        self.scheduler = Scheduler(
-            PagePool(geometry.pages, geometry.page_size),
-            geometry.max_sequences,
-            geometry.token_buckets,
-            config.enable_prefix_caching,
-            geometry.max_loras,
-        )
+        self.scheduler = _scheduler(geometry, config.enable_prefix_caching)
         self._mask_scratch = mask_scratch(geometry.max_sequences, geometry.model.vocab_size)
         self.in_flight: tuple[Step, Launch] | None = None
         # What `recover` has yet to do. Python delivers a signal only at a call or a loop, so a
@@ -314,3 +310,17 @@ class Engine:
         self.updates.forget()
         self.loras.clear()
         self.runner.free(keep_weights=False)
+
+
+def _scheduler(geometry: Geometry, prefix_caching: bool) -> Scheduler:
+    drafter = None
+    if geometry.speculation:
+        drafter = Drafter(geometry.speculation.drafts, geometry.max_rows, geometry.step_cost)
+    return Scheduler(
+        PagePool(geometry.pages, geometry.page_size),
+        geometry.max_sequences,
+        geometry.token_buckets,
+        prefix_caching,
+        geometry.max_loras,
+        drafter,
+    )

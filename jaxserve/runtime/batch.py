@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxserve.core.plan import Plan
 from jaxserve.ops.attention.sharing import order_rows
-from jaxserve.ops.attention.tiles import Tiling
+from jaxserve.ops.attention.tiles import Tiling, enumerate_ranges
 from jaxserve.runtime.geometry import Geometry, bucket
 from jaxserve.runtime.programs.inputs import forward_packing, work_spans
 
-# Decoding steps for which attention's tiles are lengthened, before they are cut and balanced anew.
+# Positions by which attention's tiles are lengthened, before they are cut and balanced anew.
 REPLAN_EVERY = 32
 
 
@@ -65,7 +65,10 @@ class BatchPacker:
         inputs.columns[:total] = columns
         inputs.cache_indices[:total] = indices
         inputs.positions[:, :total] = positions
-        inputs.draws[2, : len(plan.draws)] = chunks.stops[plan.draws]
+        inputs.draws[2, : len(plan.draws)] = positions[inputs.draws[0, : len(plan.draws)]] + 1
+        if len(inputs.next_pages):
+            following = np.minimum(columns + 1, plan.page_table.shape[1] - 1)
+            inputs.next_pages[:total] = plan.page_table[chunk_of, following]
 
         if plan.shifts:
             inputs.positions[:, :total] += _by_chunk(plan, plan.shifts, 0)[chunk_of]
@@ -77,19 +80,24 @@ class BatchPacker:
         return Batch(size, packed, offsets)
 
     def _continue(self, plan: Plan) -> _Arrangement | None:
-        """The last arrangement, one position on, if the same sequences are decoding again."""
+        """The last arrangement, moved on, if the same sequences are decoding again."""
         if self._previous is None or plan.admissions:
             return None
         before, arrangement = self._previous
         counts = {len(step.tokens) for step in (before, plan)}
         counts |= {len(step.draws) for step in (before, plan)}
-        if len(counts) > 1 or arrangement.age == REPLAN_EVERY:
+        if len(counts) > 1 or arrangement.age >= REPLAN_EVERY:
             return None
         if before.chunks.slots.tobytes() != plan.chunks.slots.tobytes():
             return None
+        if before.drafts.tobytes() != plan.drafts.tobytes():
+            return None
+        moves = plan.chunks.starts - before.chunks.starts
+        steps = np.zeros(arrangement.batch.size, np.int32)
+        steps[: len(plan.tokens)] = moves[arrangement.chunk_of]
         for tiling, work in arrangement.works:
-            tiling.advance(work)
-        arrangement.age += 1
+            work[:] = tiling.advanced(work, steps)
+        arrangement.age += int(moves.max())
         return arrangement
 
     def _arrange(self, plan: Plan) -> _Arrangement:
@@ -102,7 +110,8 @@ class BatchPacker:
             is_shareable = np.arange(width) < _by_chunk(plan, plan.shareable, width)[:, None]
             pages = np.where(is_shareable, pages, -1 - chunks.slots[:, None])
 
-        order = order_rows(counts, pages)
+        certain = counts - plan.drafts
+        order = order_rows(certain, pages)
         offsets = np.empty_like(counts)
         offsets[order] = counts[order].cumsum() - counts[order]
         chunk_of = order.repeat(counts[order])
@@ -114,16 +123,28 @@ class BatchPacker:
         inputs = self._packings[size].unpack(template)
         inputs.slots[: len(chunk_of)] = chunks.slots[chunk_of]
         inputs.cache_indices[:] = self._nowhere
-        rows = chunks.starts[order], chunks.stops[order], pages[order]
+
+        # To attention a draft is one more decoding row, which shares its sequence's pages.
+        ranks, nth = enumerate_ranges(1 + plan.drafts[order])
+        owners = order[ranks]
+        starts = chunks.starts[owners] + nth
+        rows = starts, starts + certain[owners], pages[owners]
         works = [(tiling, inputs.work[span]) for tiling, span in self._tilings[size]]
         for tiling, work in works:
-            work[:] = tiling.plan(*rows, self._share_prefixes, chunks.slots[order])
-        hidden_rows, slots, _ = inputs.draws
-        hidden_rows[: len(plan.draws)] = (offsets + counts - 1)[plan.draws]
-        slots[:] = self._geometry.max_sequences  # past the end
-        slots[: len(plan.draws)] = chunks.slots[plan.draws]
+            work[:] = tiling.plan(*rows, self._share_prefixes, chunks.slots[owners])
+        self._list_draws(plan, offsets + certain - 1, inputs.draws)
         batch = Batch(size, template, offsets)
         return _Arrangement(batch, chunk_of, place_in_chunk, place_in_plan, works)
+
+    def _list_draws(self, plan: Plan, last_certain: np.ndarray, draws: np.ndarray) -> None:
+        """Fills `ForwardInputs.draws`, but for the positions. `last_certain` is [chunks]."""
+        count = len(plan.draws)
+        _, nth = enumerate_ranges(plan.drafts)
+        drafts_before = np.concatenate([np.zeros(count - len(nth), int), nth + 1])
+        draws[0, :count] = last_certain[plan.draws] + drafts_before
+        draws[1] = self._geometry.max_sequences  # past the end
+        draws[1, :count] = plan.chunks.slots[plan.draws]
+        draws[3:, :count] = drafts_before < plan.drafts[plan.draws]
 
 
 def _tilings(geometry: Geometry, size: int) -> list[tuple[Tiling, slice]]:

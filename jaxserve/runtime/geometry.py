@@ -19,6 +19,7 @@ from jaxserve.ops.attention import Attention
 from jaxserve.ops.backend import Backend
 from jaxserve.ops.sampling.logits import BLOCK
 from jaxserve.runtime.devices.support import default_dtype
+from jaxserve.speculation import Speculation
 from jaxserve.vision.config import ImageConfig
 
 # A step is padded to the next bucket. Up to about 128 tokens a GPU is busy reading weights and
@@ -27,6 +28,7 @@ _GPU_TOKENS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1536, 204
 _GPU_ROWS = (1, 16, 64, 128, 192, 256, 384, 512, 1024, 2048)
 _CPU_TOKENS = (1, 16, 64, 256, 1024, 4096)
 _CPU_ROWS = (4, 16, 64, 256, 1024)
+_ROWS_FOR_DRAFTS = 256  # A larger step has no idle arithmetic for them.
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Geometry:
     max_lora_rank: int = 0
     lists_survivors: bool = False  # for `return_sampling_mask`
     lists_experts: bool = False  # for `enable_return_routed_experts`
+    speculation: Speculation | None = None
     pages: int = 0  # the memory plan sets this
 
     @classmethod
@@ -86,6 +89,7 @@ class Geometry:
             max_lora_rank=config.max_lora_rank if config.enable_lora else 0,
             lists_survivors=config.return_sampling_mask,
             lists_experts=config.enable_return_routed_experts,
+            speculation=config.speculation,
         )
 
     @cached_property
@@ -110,6 +114,25 @@ class Geometry:
     def group_size(self) -> int:
         """Query heads for each of `kv_heads`."""
         return self.model.num_heads // (self.kv_heads * self.mesh.size)
+
+    @property
+    def max_drafts(self) -> int:
+        """For one sequence in one step."""
+        return self.speculation.drafts if self.speculation else 0
+
+    @property
+    def max_rows(self) -> int:
+        """Sequences and drafts together, in one step."""
+        with_drafts = min(self.max_sequences * (1 + self.max_drafts), _ROWS_FOR_DRAFTS)
+        return max(self.max_sequences, with_drafts)
+
+    @property
+    def step_cost(self) -> int:
+        """About how many tokens double the time of a step.
+
+        On an H100 that is measured for dense models. With experts, more tokens read more weights.
+        """
+        return 220 if self.on_gpu and not self.model.experts else 48
 
     @property
     def table_width(self) -> int:
@@ -145,8 +168,8 @@ class Geometry:
 
     @cached_property
     def row_buckets(self) -> tuple[int, ...]:
-        """Sizes of the programs that work on one row a sequence."""
-        most = min(self.max_sequences, self.max_tokens)
+        """Sizes of the programs that work on one row a draw."""
+        most = min(self.max_rows, self.max_tokens)
         return _up_to(_GPU_ROWS if self.on_gpu else _CPU_ROWS, most)
 
     @property
@@ -198,7 +221,7 @@ class Geometry:
     def attentions(self, tokens: int) -> tuple[Attention, ...]:
         """Those of one forward program: one for each window that the layers have."""
         heads = self.kv_heads, self.group_size, self.model.head_dim
-        rows = min(tokens, self.max_sequences)
+        rows = min(tokens, self.max_rows)
         exact = self.backend.exact
         return tuple(
             Attention(self.kernel, *heads, self.page_size, tokens, rows, window, exact)

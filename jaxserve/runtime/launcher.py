@@ -24,6 +24,7 @@ from jaxserve.core.plan import (
     Sampling,
 )
 from jaxserve.models.sharding import to_devices
+from jaxserve.ops.sampling.drafts import REJECTED
 from jaxserve.ops.sampling.draw import EMPTY
 from jaxserve.ops.sampling.survivors import Survivors
 from jaxserve.runtime.batch import BatchPacker
@@ -41,12 +42,13 @@ class Launch:
     """A step that the device may still be working on."""
 
     draws: int
+    max_drafts: int
     scores: list[jax.Array]
-    sampled: jax.Array | None = None  # [rows, 1 + width]: each token, then its logprobs
+    sampled: jax.Array | None = None  # as in `SampleResult`
     survivors: Survivors | None = None
     rankings: jax.Array | None = None
     errors: dict[int, str] = field(default_factory=dict)
-    record_experts: Callable[[], Callable[[int, int], np.ndarray]] | None = None
+    record_experts: Callable[[], Callable[[int, int, int], np.ndarray]] | None = None
 
     def wait(self) -> Result:
         result = Result()
@@ -59,7 +61,9 @@ class Launch:
         if self.sampled is not None:
             sampled = np.asarray(self.sampled)[: self.draws]
             result.tokens = sampled[:, 0].tolist()
-            result.logprobs = sampled[:, 1:].tobytes()
+            if self.max_drafts:
+                result.drafts = sampled[:, 1 : 1 + self.max_drafts].tolist()
+            result.logprobs = sampled[:, 1 + self.max_drafts :].tobytes()
             result.logprob_stride = len(result.logprobs) // self.draws
             result.errors = _failed_draws(result.tokens) | self.errors
         if self.survivors is not None:
@@ -91,10 +95,10 @@ class Launcher:
             self.images.gather(plan.images, batch.offsets)
         routed = self._executor.run("forward", batch.size, batch.packed)
         scores = self._score(plan, batch.offsets) if plan.scorings else []
-        launch = Launch(len(plan.draws), scores)
+        launch = Launch(len(plan.draws), self._geometry.max_drafts, scores)
         if self._experts:
-            _start_reading(routed)
-            launch.record_experts = partial(self._experts.record, plan, batch, routed)
+            jax.tree.map(_start_reading, routed)
+            launch.record_experts = partial(self._experts.record, plan, routed)
         return launch
 
     def sample(self, launch: Launch, sampling: Sampling) -> None:
@@ -103,6 +107,8 @@ class Launcher:
             return
         if sampling.mask_slots:
             self._slots.set_masks(sampling.mask_slots, sampling.masks)
+        if sampling.cuts:
+            self._cut_drafts(sampling.cuts)
         if sampling.processors:
             sampled = self._sample_with_processors(launch, sampling.processors)
         else:
@@ -121,6 +127,11 @@ class Launcher:
         pairs[1] = self._geometry.pages  # past the end: not written
         pairs[:, : len(copies)] = list(copies.values()), list(copies)
         self._executor.run("copy", size, pairs)
+
+    def _cut_drafts(self, draws: list[int]) -> None:
+        is_cut = np.zeros(self._geometry.row_buckets[-1], np.int32)
+        is_cut[draws] = 1
+        self._executor.run("cut_drafts", 1, is_cut)
 
     def _score(self, plan: Plan, offsets: np.ndarray) -> list[jax.Array]:
         """Prompt logprobs, in as many calls as the positions take. Only the last is padded."""
@@ -203,5 +214,5 @@ def _survivor_ids(survivors: Survivors, draws: int) -> list[bytes]:
 def _failed_draws(tokens: list[int]) -> dict[int, str]:
     if min(tokens) >= 0:
         return {}
-    failed = ((draw, token) for draw, token in enumerate(tokens) if token < 0)
+    failed = ((draw, token) for draw, token in enumerate(tokens) if REJECTED < token < 0)
     return {draw: NO_TOKEN_LEFT if token == EMPTY else NOT_FINITE for draw, token in failed}

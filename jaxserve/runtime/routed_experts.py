@@ -7,13 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from jaxserve.core.plan import Plan
-from jaxserve.runtime.batch import Batch
 from jaxserve.runtime.geometry import Geometry
-from jaxserve.runtime.programs.inputs import forward_packing
+from jaxserve.runtime.programs.model import Routed
 
 
 class RoutedExperts:
@@ -21,23 +19,20 @@ class RoutedExperts:
         model = geometry.model
         assert model.experts
         self._page_size = geometry.page_size
-        self._packings = {size: forward_packing(geometry, size) for size in geometry.token_buckets}
         # The last page takes the tokens that are not to be stored.
         shape = geometry.pages + 1, geometry.page_size, model.num_layers, model.experts.top_k
         self._pages = np.zeros(shape, np.int16)
 
-    def record(
-        self, plan: Plan, batch: Batch, routed: jax.Array
-    ) -> Callable[[int, int], np.ndarray]:
+    def record(self, plan: Plan, routed: Routed) -> Callable[[int, int, int], np.ndarray]:
         """Does to the pages what a step did on the device. Gives that step's `Result.routed`."""
         pages = self._pages
         pages[list(plan.copies)] = pages[list(plan.copies.values())]
-        indices = self._packings[batch.size].unpack(batch.packed).cache_indices
-        pages[np.divmod(indices, self._page_size)] = np.asarray(routed)
+        indices = np.asarray(routed.cache_indices)
+        pages[np.divmod(indices, self._page_size)] = np.asarray(routed.experts)
 
-        def read(draw: int, start: int) -> np.ndarray:
+        def read(draw: int, start: int, stop: int) -> np.ndarray:
             chunk = plan.draws[draw]
-            columns, places = np.divmod(np.arange(start, plan.chunks.stops[chunk]), self._page_size)
+            columns, places = np.divmod(np.arange(start, stop), self._page_size)
             return pages[plan.page_table[chunk, columns], places]
 
         return read

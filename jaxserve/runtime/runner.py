@@ -23,6 +23,7 @@ from jaxserve.runtime.launcher import Launcher
 from jaxserve.runtime.memory import Planner
 from jaxserve.runtime.programs.adapters import adapter_programs
 from jaxserve.runtime.programs.beams import beam_programs
+from jaxserve.runtime.programs.drafts import draft_programs
 from jaxserve.runtime.programs.model import model_programs
 from jaxserve.runtime.programs.sampler import sampler_programs
 from jaxserve.runtime.programs.slots import slot_programs
@@ -108,6 +109,7 @@ def _executor(blueprint: weights.Blueprint, geometry: Geometry) -> Executor:
         *vision_programs(geometry, blueprint),
         *model_programs(geometry, layout),
         *slot_programs(geometry, state),
+        *draft_programs(geometry),
         *adapter_programs(layout),
         *weight_programs(blueprint),
     ]

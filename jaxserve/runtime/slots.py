@@ -33,6 +33,8 @@ class SlotWriter:
         if self._geometry.max_loras:
             self._write_adapters(admissions)
             rows.append(np.array([[each.adapter_number] for each in admissions], np.int32))
+        if self._geometry.speculation:
+            rows.append(np.array([[each.family] for each in admissions], np.int32))
         self._write("write_options", [admission.slot for admission in admissions], np.hstack(rows))
 
         biases = {a.slot: a.params.logit_bias for a in admissions if a.params.logit_bias}

@@ -124,9 +124,6 @@ class Tiling:
         parts_used[:] = tile.part.max() + 1
         return work
 
-    def advance(self, work: np.ndarray) -> None:
-        work[:] = self.advanced(work, np.ones(self.tokens, np.int32))
-
     def advanced(self, work: Any, steps: Any) -> Any:
         """New work, in which each decoding row is steps [tokens] positions further on.
 

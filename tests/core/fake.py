@@ -6,6 +6,7 @@ wrong entry draws other tokens than `expected_*` give, and the device says what 
 
 import itertools
 import zlib
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from jaxserve.core.adapters import Adapter
 from jaxserve.core.beams import BeamSearch
 from jaxserve.core.commit import commit
 from jaxserve.core.constraints import Constraints
+from jaxserve.core.drafts import Drafter
 from jaxserve.core.pages import PagePool
 from jaxserve.core.plan import UNSEEN, Result
 from jaxserve.core.prompt import Prompt, PromptScores
@@ -23,7 +25,7 @@ from jaxserve.core.scheduler import Scheduler
 from jaxserve.outputs import table_width
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 
-VOCAB, EOS, MAX_TOP = 7, 0, 2
+VOCAB, EOS, MAX_TOP, REJECTED = 7, 0, 2, -3
 # These stand for adapters, where a salt is given. The engine has room for two.
 ADAPTERS = {name: Adapter(name.encode(), np.zeros(1)) for name in ("lora-a", "lora-b", "lora-c")}
 
@@ -34,6 +36,15 @@ def digest(*values):
 
 def next_token(salt, history, key, allowed):
     return allowed[digest(salt, history, key) % len(allowed)]
+
+
+def guesses(slot, history, count):
+    """Right three times in four, but for what masks ban."""
+    history = list(history)
+    for _ in range(count):
+        is_wrong = digest(history) % 4 == 0
+        history.append((next_token(slot.salt, history, slot.key, range(VOCAB)) + is_wrong) % VOCAB)
+    return history[len(history) - count :]
 
 
 def score_row(salt, history_and_token):
@@ -72,6 +83,8 @@ class Slot:
     table: dict
     adapter_number: int
     latest: int | None = None
+    drafts: list | None = None
+    accepted: int | None = None
     parent: int | None = None
     candidates: np.ndarray | None = None
 
@@ -79,8 +92,9 @@ class Slot:
 class FakeDevice:
     """Runs a plan as the real one does: all copies at once, then all writes, then all reads."""
 
-    def __init__(self, pages, page_size):
+    def __init__(self, pages, page_size, drafts):
         self.page_size = page_size
+        self.drafts = drafts
         self.slots = {}
         self.adapters = {}  # by number
         self.allowed = {}  # by slot; it outlives the sequence, as the device's mask does
@@ -97,6 +111,11 @@ class FakeDevice:
 
         chunks = list(zip(*(field.tolist() for field in plan.chunks), strict=True))
         assert len({slot for slot, *_ in chunks}) == len(chunks), "two chunks in one slot"
+        firsts = np.cumsum([0] + [stop - start for _, start, stop, _ in chunks])
+        for chunk, (number, start, stop, stored) in enumerate(chunks):
+            if plan.tokens[firsts[chunk]] == UNSEEN:
+                accepted = self.slots[number].accepted
+                chunks[chunk] = number, start + accepted, stop + accepted, stored
         tokens, written, histories = iter(plan.tokens.tolist()), set(), []
         for (number, start, stop, stored), pages in zip(chunks, plan.page_table, strict=True):
             slot = self.slots[number]
@@ -105,7 +124,7 @@ class FakeDevice:
             history = list(self._entry(slot, start - 1)[1]) if start else []
             for position in range(start, stop):
                 token = next(tokens)
-                history.append(slot.latest if token == UNSEEN else token)
+                history.append([slot.latest, *slot.drafts][UNSEEN - token] if token < 0 else token)
                 if position >= stored:
                     column, offset = divmod(position, self.page_size)
                     page = slot.table[column] = int(pages[column])
@@ -131,18 +150,33 @@ class FakeDevice:
                 scores.append(
                     score_row(self.slots[number].salt, [*histories[chunk][:length], token])
                 )
-        self.draws = [(chunks[chunk][0], histories[chunk]) for chunk in plan.draws]
+        self.draws, lengths = [], [stop for _, _, stop, _ in chunks] - plan.drafts
+        for chunk in plan.draws:
+            history, length = histories[chunk], lengths[chunk]
+            self.draws.append((chunks[chunk][0], history[:length], history[length : length + 1]))
+            lengths[chunk] += 1
         return Result(scores=np.array(scores) if scores else None)
 
     def sample(self, result, sampling):
         for number, mask in zip(sampling.mask_slots, sampling.masks, strict=True):
             self.allowed[number] = [token for token in range(VOCAB) if mask[0] >> token & 1]
-        for number, history in self.draws:
+        result.drafts = [] if self.drafts else None
+        accepted, ended = Counter(), set()
+        for draw, (number, history, expected) in enumerate(self.draws):
             slot, allowed = self.slots[number], self.allowed.get(number, range(VOCAB))
-            slot.latest = next_token(slot.salt, history, slot.key, allowed)
+            token = REJECTED
+            if number not in ended:
+                token = slot.latest = next_token(slot.salt, history, slot.key, allowed)
+                slot.drafts = guesses(slot, [*history, token], self.drafts)
+                slot.accepted = accepted[number]
+                accepted[number] += 1
+            if [token] != expected or draw in sampling.cuts:
+                ended.add(number)
             slot.candidates = np.full(VOCAB, -np.inf, np.float32)
             slot.candidates[allowed] = next_logprobs(slot.salt, history)[allowed]
-            result.tokens.append(slot.latest)
+            result.tokens.append(token)
+            if self.drafts:
+                result.drafts.append(slot.drafts)
         if sampling.rankings:
             result.rankings = np.concatenate([self._rank(*search) for search in sampling.rankings])
 
@@ -177,10 +211,13 @@ class FakeDevice:
 
 
 class FakeEngine:
-    def __init__(self, pages=64, page_size=4, max_sequences=64, sizes=(64,), caching=True):
+    def __init__(
+        self, pages=64, page_size=4, max_sequences=64, sizes=(64,), caching=True, drafts=0
+    ):
         pool = PagePool(pages, page_size)
-        self.scheduler = Scheduler(pool, max_sequences, sizes, caching, max_adapters=2)
-        self.device, self.in_flight = FakeDevice(pages, page_size), None
+        drafter = Drafter(drafts, max_sequences + 6, step_cost=100) if drafts else None
+        self.scheduler = Scheduler(pool, max_sequences, sizes, caching, 2, drafter)
+        self.device, self.in_flight = FakeDevice(pages, page_size, drafts), None
         self.ids = itertools.count()
 
     def prompt(self, tokens, top=None, salt=""):
@@ -218,6 +255,7 @@ class FakeEngine:
         plan = step.to_plan()
         assert len(plan.tokens) <= scheduler.step_sizes[-1]
         assert len(plan.copies) <= len(plan.chunks.slots) <= scheduler.max_sequences
+        assert len(plan.chunks.slots) + plan.drafts.sum() <= scheduler.max_sequences + 6
         result = self.device.forward(plan)
         self.drain()
         self.device.sample(

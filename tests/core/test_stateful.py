@@ -31,12 +31,13 @@ class Machine(RuleBasedStateMachine):
         budget=st.sampled_from([1, 2, 3, 7, 64]),
         caching=st.sampled_from([True, True, False]),
         large=st.sampled_from([1, 2, 64]),
+        drafts=st.sampled_from([0, 1, 3]),
     )
-    def start(self, page_size, tokens, max_sequences, budget, caching, large):
+    def start(self, page_size, tokens, max_sequences, budget, caching, large, drafts):
         self.patch = mock.patch("jaxserve.core.scheduler.LARGE_BATCH", large)
         self.patch.start()
         self.engine = fake.FakeEngine(
-            tokens // page_size, page_size, max_sequences, (budget,), caching
+            tokens // page_size, page_size, max_sequences, (budget,), caching, drafts
         )
         self.scheduler, self.capacity, self.live = self.engine.scheduler, tokens, []
 
@@ -106,6 +107,11 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def all_is_accounted_for(self):
         self.scheduler.audit()
+        assert all(
+            len(seq.lease.pages) <= self.scheduler.pool.pages_for(longest(seq))
+            for seq in self.scheduler.running
+            if seq.lease
+        ), "a lease reaches past the end of its request"
         self.engine.check_cache()
         for request in self.live:
             if request.finished:
@@ -121,6 +127,10 @@ class Machine(RuleBasedStateMachine):
                 self.patch.stop()
             self.all_is_accounted_for()
             assert not self.live and self.scheduler.pool.available == self.scheduler.pool.total
+
+
+def longest(seq):
+    return seq.prompt.length + max(seq.request.max_tokens - 1, 0)
 
 
 def check(request):

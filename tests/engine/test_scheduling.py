@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxserve import BeamSearchParams, SamplingParams, StructuredOutputsParams
-from tests.engines import ROOMY, TIGHT, id_prompt, preempting
+from tests.engines import DRAFTS, ROOMY, TIGHT, id_prompt, preempting
 
 STEM = id_prompt(37)["prompt_token_ids"]
 FEATURES = [
@@ -65,6 +65,7 @@ def test_a_crowd_changes_nothing_with_a_cold_cache_or_a_warm_one(tiny_llm, alone
         dict(async_scheduling=False),
         dict(enable_prefix_caching=False),
         dict(shared_prefix_attention=False),
+        DRAFTS,
     ],
     ids=str,
 )

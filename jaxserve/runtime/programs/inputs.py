@@ -37,14 +37,15 @@ class Packing(Generic[Fields]):
 
 
 class ForwardInputs(NamedTuple):
-    tokens: Any  # [tokens]; negative for the slot's latest, which the host has not seen
+    tokens: Any  # [tokens]; -1 for the slot's latest, which the host has not seen; -2... its drafts
     slots: Any  # [tokens]
     columns: Any  # [tokens]: the entry of the slot's page table that the token falls in
     cache_indices: Any  # [tokens]: page * page_size + offset; past the end means "do not write"
+    next_pages: Any  # [tokens]: the page after each token's, or empty without speculation
     positions: Any  # [axes, tokens], for the rotary embedding
     is_image: Any  # [tokens], or empty for a text model
     work: Any  # attention's tiles, in the parts that `work_spans` gives
-    draws: Any  # as in `State`
+    draws: Any  # as in `State`, but for saying only whether a draft follows
 
 
 def forward_packing(geometry: Geometry, tokens: int) -> Packing[ForwardInputs]:
@@ -53,12 +54,17 @@ def forward_packing(geometry: Geometry, tokens: int) -> Packing[ForwardInputs]:
         slots=(tokens,),
         columns=(tokens,),
         cache_indices=(tokens,),
+        next_pages=(tokens if geometry.speculation else 0,),
         positions=(geometry.model.position_axes, tokens),
         is_image=(tokens if geometry.model.vision else 0,),
         work=(work_spans(geometry, tokens)[-1].stop,),
-        draws=(3, geometry.row_buckets[-1]),
+        draws=draws_shape(geometry),
     )
     return Packing(shapes)
+
+
+def draws_shape(geometry: Geometry) -> tuple[int, int]:
+    return 4 if geometry.speculation else 3, geometry.row_buckets[-1]
 
 
 def work_spans(geometry: Geometry, tokens: int) -> list[slice]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -16,9 +17,17 @@ from jaxserve.ops.sampling.logits import Logits
 from jaxserve.ops.sampling.logprobs import logprob_table, scan_rows
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.programs.adapters import adapters_of, finishing_context
+from jaxserve.runtime.programs.drafts import catch_up
 from jaxserve.runtime.programs.inputs import forward_packing, work_spans
 from jaxserve.runtime.programs.program import Program
 from jaxserve.runtime.programs.state import ints
+
+
+class Routed(NamedTuple):
+    """What `forward` gives with `enable_return_routed_experts`."""
+
+    cache_indices: Array  # [tokens]
+    experts: Array  # [tokens, layers, top_k]
 
 
 def model_programs(geometry: Geometry, layout: AdapterLayout) -> Iterator[Program]:
@@ -28,7 +37,7 @@ def model_programs(geometry: Geometry, layout: AdapterLayout) -> Iterator[Progra
             size,
             partial(forward, geometry, layout, size),
             inputs=(forward_packing(geometry, size).shape,),
-            reads=("weights", "factors", "slot_adapters", "latest", "deepstack"),
+            reads=("weights", "factors", "slot_adapters", "latest", "drafts", "deepstack"),
             updates=("kv", "history", "page_table", "hidden", "draws", "hidden_adapters"),
         )
     for size in geometry.score_buckets:
@@ -50,6 +59,7 @@ def forward(
     factors: list[Array],
     slot_adapters: Array | None,
     latest: Array,
+    drafts: Array | None,
     deepstack: list[Array],
     caches: list[Cache],
     history: Array,
@@ -58,10 +68,12 @@ def forward(
     draws: Array,
     hidden_adapters: Array | None,
     packed: Array,
-) -> tuple[list[Cache], Array, Array, Array, Array, Array | None, Array | None]:
+) -> tuple[list[Cache], Array, Array, Array, Array, Array | None, Routed | None]:
     """Runs `size` tokens through the model, into the pages and the first rows of `hidden`."""
     model = layout.bind(weights, factors)
     batch = forward_packing(geometry, size).unpack(packed)
+    if drafts is not None:
+        batch = catch_up(geometry, batch, drafts)
     tokens = jnp.where(batch.tokens < 0, jnp.take(latest, batch.slots, mode="clip"), batch.tokens)
 
     written = history.ravel().at[batch.cache_indices].set(tokens, mode="drop")
@@ -90,7 +102,9 @@ def forward(
     if slot_adapters is not None and hidden_adapters is not None:
         numbers = jnp.take(slot_adapters, batch.slots, axis=0, mode="clip")
         hidden_adapters = lax.dynamic_update_slice(hidden_adapters, numbers, (0, 0))
-    listed = _by_token(routed, len(caches)) if geometry.lists_experts else None
+    listed = None
+    if geometry.lists_experts:
+        listed = Routed(batch.cache_indices, _by_token(routed, len(caches)))
     return caches, history, page_table, hidden, draws, hidden_adapters, listed
 
 

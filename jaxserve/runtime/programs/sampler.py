@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
@@ -15,90 +16,92 @@ from jax import Array, ShapeDtypeStruct
 from jaxserve.models.context import Context
 from jaxserve.models.weights.adapter_layout import AdapterLayout
 from jaxserve.ops.sampling import pipeline
+from jaxserve.ops.sampling.drafts import check
 from jaxserve.ops.sampling.logits import Logits
 from jaxserve.ops.sampling.pipeline import FLOAT_OPTIONS, Options
 from jaxserve.ops.sampling.survivors import Survivors
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.programs.adapters import finishing_context
+from jaxserve.runtime.programs.drafts import propose
 from jaxserve.runtime.programs.program import Program
 
-_LOGITS_READS = (
-    "draws",
-    "options",
-    "weights",
-    "factors",
-    "hidden",
-    "hidden_adapters",
-    "banned",
-    "biases",
-    "page_table",
-    "history",
-)
-_DRAW_UPDATES = ("latest", "candidates")
 
-# [rows, 1 + width]: each token, then its logprobs. With `return_sampling_mask`, the survivors too.
+class _Rows(NamedTuple):
+    """The buffers that both halves read."""
+
+    draws: Array
+    options: Array
+    page_table: Array
+    history: Array
+    families: Array | None
+
+
+class _Kept(NamedTuple):
+    """The buffers that a draw updates."""
+
+    latest: Array
+    candidates: Array
+    drafts: Array | None
+
+
+_READS = ("weights", "factors", "hidden", "hidden_adapters", "banned", "biases", *_Rows._fields)
+_ROWS = len(_Rows._fields)
+
+# A row for each draw: its token, the drafts after it, and its logprobs. With
+# `return_sampling_mask`, the survivors too.
 SampleResult = Array | tuple[Array, Survivors]
 
 
 def sampler_programs(geometry: Geometry, layout: AdapterLayout) -> Iterator[Program]:
     for rows in reversed(geometry.row_buckets):
         whole = partial(sample, geometry, layout, rows)
-        yield Program("sample", rows, whole, reads=_LOGITS_READS, updates=_DRAW_UPDATES)
+        yield Program("sample", rows, whole, reads=_READS, updates=_Kept._fields)
     for rows in geometry.processor_buckets:
-        yield Program("logits", rows, partial(logits, layout, rows), reads=_LOGITS_READS)
+        yield Program("logits", rows, partial(logits, layout, rows), reads=_READS)
         values = ShapeDtypeStruct((rows, geometry.padded_vocab), jnp.float32)
         yield Program(
             "draw",
             rows,
             partial(draw, geometry),
             inputs=(values, values),
-            reads=("draws", "options"),
-            updates=_DRAW_UPDATES,
+            reads=_Rows._fields,
+            updates=_Kept._fields,
         )
 
 
-def sample(
-    geometry: Geometry, layout: AdapterLayout, rows: int, *buffers: Array
-) -> tuple[Array, Array, SampleResult]:
-    *reads, latest, candidates = buffers
-    raw, constrained = _logits(layout, rows, *reads)  # type: ignore[arg-type]
-    return _draw(geometry, reads[0], reads[1], latest, candidates, raw, constrained)
+def sample(geometry: Geometry, layout: AdapterLayout, rows: int, *buffers: Any) -> tuple[Any, ...]:
+    reads = buffers[: len(_READS)]
+    raw, constrained = _logits(layout, rows, *reads)
+    kept = _Kept(*buffers[len(_READS) :])
+    return _draw(geometry, _Rows(*reads[-_ROWS:]), kept, raw, constrained)
 
 
-def logits(layout: AdapterLayout, rows: int, *reads: Array) -> tuple[tuple[Array, Array]]:
-    raw, constrained = _logits(layout, rows, *reads)  # type: ignore[arg-type]
+def logits(layout: AdapterLayout, rows: int, *reads: Any) -> tuple[tuple[Array, Array]]:
+    raw, constrained = _logits(layout, rows, *reads)
     return ((raw.flat, constrained.flat),)
 
 
-def draw(
-    geometry: Geometry,
-    draws: Array,
-    options: Array,
-    latest: Array,
-    candidates: Array,
-    raw: Array,
-    processed: Array,
-) -> tuple[Array, Array, SampleResult]:
-    return _draw(geometry, draws, options, latest, candidates, Logits.of(raw), Logits.of(processed))
+def draw(geometry: Geometry, *arguments: Any) -> tuple[Any, ...]:
+    *buffers, raw, processed = arguments
+    tables = _Rows(*buffers[:_ROWS])
+    return _draw(geometry, tables, _Kept(*buffers[_ROWS:]), Logits.of(raw), Logits.of(processed))
 
 
 def _logits(
     layout: AdapterLayout,
     rows: int,
-    draws: Array,
-    options: Array,
     weights: list[Array],
     factors: list[Array],
     hidden: Array,
     hidden_adapters: Array | None,
     banned: Array,
     biases: Array,
-    page_table: Array,
-    history: Array,
+    *tables: Any,
 ) -> tuple[Logits, Logits]:
     """The logits of the rows that draw, as the model gave them and as their options leave them."""
     model = layout.bind(weights, factors)
-    hidden_rows, slots, positions = draws[:, :rows]
+    draws, options, page_table, history, _ = _Rows(*tables)
+    hidden_rows, slots, positions = draws[:3, :rows]
     context = finishing_context(layout, hidden_adapters, hidden_rows)
     x = model.finish(jnp.take(hidden, hidden_rows, axis=0, mode="clip"), context)
     raw = Logits.of(model.logits(x, Context()))
@@ -123,16 +126,11 @@ def _logits(
 
 
 def _draw(
-    geometry: Geometry,
-    draws: Array,
-    options: Array,
-    latest: Array,
-    candidates: Array,
-    raw: Logits,
-    constrained: Logits,
-) -> tuple[Array, Array, SampleResult]:
-    _, slots, positions = draws[:, : len(raw.values)]
-    row_options = _read_options(options, slots)
+    geometry: Geometry, tables: _Rows, kept: _Kept, raw: Logits, constrained: Logits
+) -> tuple[Array, Array, Array | None, SampleResult]:
+    latest, candidates, drafts = kept
+    _, slots, positions, *expected = tables.draws[:, : len(raw.values)]
+    row_options = _read_options(tables.options, slots)
     sampled = pipeline.sample(
         raw,
         constrained,
@@ -143,12 +141,25 @@ def _draw(
         geometry.lists_survivors,
     )
 
+    columns = [sampled.tokens[:, None], sampled.logprobs]
+    going_on = slots
+    if drafts is not None and tables.families is not None:
+        verdict = check(sampled.tokens, expected[0], slots, positions)
+        pages = _rows_of(tables.page_table, slots)
+        families = _rows_of(tables.families, slots)[:, 0]
+        guesses = propose(geometry, verdict, positions, pages, families, tables.history)
+        going_on = jnp.where(verdict.is_last, slots, len(latest))
+        entries = jnp.hstack([verdict.accepted[:, None], guesses])
+        drafts = drafts.at[going_on].set(entries, mode="drop")
+        columns = [verdict.tokens[:, None], guesses, sampled.logprobs]
+
     # A failed draw is negative. Its request is about to end, and any token will do until then.
-    latest = latest.at[slots].set(jnp.maximum(sampled.tokens, 0), mode="drop")
+    latest = latest.at[going_on].set(jnp.maximum(sampled.tokens, 0), mode="drop")
     beams = jnp.where(row_options.is_beam > 0, slots, len(candidates))
     candidates = candidates.at[beams].set(sampled.candidates, mode="drop")
-    table = jnp.hstack([sampled.tokens[:, None], sampled.logprobs])
-    return latest, candidates, table if sampled.survivors is None else (table, sampled.survivors)
+    table = jnp.hstack(columns)
+    result = table if sampled.survivors is None else (table, sampled.survivors)
+    return latest, candidates, drafts, result
 
 
 def _read_options(options: Array, slots: Array) -> Options:

@@ -15,7 +15,7 @@ from jaxserve.runtime.programs.state import State, ints
 
 # Each of these programs writes whole rows of the tables that it names.
 _WRITERS = {
-    "write_options": ("options", "page_table", "slot_adapters"),
+    "write_options": ("options", "page_table", "slot_adapters", "families"),
     "write_banned": ("banned",),
     "write_biases": ("biases",),
 }

@@ -13,6 +13,7 @@ from jaxserve.models.weights.adapter_layout import AdapterLayout
 from jaxserve.ops.sampling.filters import SHORTLIST
 from jaxserve.ops.sampling.pipeline import Options
 from jaxserve.runtime.geometry import Geometry
+from jaxserve.runtime.programs.inputs import draws_shape
 
 
 class State(NamedTuple):
@@ -38,12 +39,15 @@ class State(NamedTuple):
     candidates: ShapeDtypeStruct  # a beam's best next tokens
     parents: ShapeDtypeStruct  # the slot of the beam that a beam continues
     slot_adapters: ShapeDtypeStruct | None  # the number of the sequence's adapter
+    drafts: ShapeDtypeStruct | None  # how many were accepted last, and then those after `latest`
+    families: ShapeDtypeStruct | None  # equal for those that may draft from each other's text
 
     # From one program of a step to the next.
     hidden: ShapeDtypeStruct
     hidden_adapters: ShapeDtypeStruct | None  # the number of each row's adapter
     deepstack: list[ShapeDtypeStruct]  # like `hidden`: image features for the first layers
-    draws: ShapeDtypeStruct  # each draw's row of `hidden`, its slot and its position
+    # Each draw's row of `hidden`, its slot and its position. With speculation, the draft there too.
+    draws: ShapeDtypeStruct
     image_features: ShapeDtypeStruct | None
 
 
@@ -74,10 +78,12 @@ def state_shapes(geometry: Geometry, layout: AdapterLayout) -> State:
         candidates=ints(slots, SHORTLIST, 2),
         parents=ints(slots),
         slot_adapters=ints(slots, 1) if layout.count else None,
+        drafts=ints(slots, 1 + geometry.max_drafts) if geometry.speculation else None,
+        families=ints(slots, 1) if geometry.speculation else None,
         hidden=activations(geometry.max_tokens),
         hidden_adapters=ints(geometry.max_tokens, 1) if layout.count else None,
         deepstack=[activations(geometry.max_tokens)] * depth,
-        draws=ints(3, geometry.row_buckets[-1]),
+        draws=ints(*draws_shape(geometry)),
         image_features=features,
     )
 
