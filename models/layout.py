@@ -4,6 +4,7 @@ Modules are built holding these descriptions in place of arrays. Loading, random
 and exporting all follow from them, so no code elsewhere knows a tensor's name.
 """
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -59,6 +60,11 @@ class Part:
         tensor = weight[self.index][:: self.repeats].reshape(self.shape)
         return tensor[np.argsort(self.row_order)] if self.sections else tensor
 
+    def with_inputs(self, inputs: int) -> "Part":
+        """The same rows at another length, as a matrix's scales have."""
+        shape = (*self.shape[:-1], inputs)
+        return dataclasses.replace(self, shape=shape, block=(*self.block[:-1], inputs))
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -71,6 +77,17 @@ class Weight:
     @property
     def fills(self) -> list[str]:
         return [name for part in self.parts for name in part.fills]
+
+    @property
+    def splits_inputs(self) -> bool:
+        return self.shard_axis == len(self.shape) - 1
+
+    @property
+    def scales_axis(self) -> int | None:
+        """The `shard_axis` of its scales in FP8, which are [groups of inputs, *shape[:-1]]."""
+        if self.shard_axis is None:
+            return None
+        return 0 if self.splits_inputs else self.shard_axis + 1
 
 
 def stored(name: str, shape: Shape, shard_axis: int | None = None) -> nnx.Param[Any]:

@@ -13,6 +13,8 @@ from jax.typing import DTypeLike
 from jaxserve.models import layout
 from jaxserve.models.context import Context
 from jaxserve.models.norms import RMSNorm
+from jaxserve.ops.fp8.quantized import FP8Weight
+from jaxserve.ops.quantized_linear import quantized_linear
 
 
 class Linear(nnx.Module):
@@ -76,11 +78,7 @@ class Linear(nnx.Module):
         residual: jax.Array | None = None,  # [rows, outputs], added last
         dtype: DTypeLike | None = None,  # of the result, if not that of x
     ) -> jax.Array:  # [rows, outputs]
-        product: Callable[..., jax.Array] = context.backend.linear
-        if self.factors is not None:
-            assert context.adapters is not None
-            product = partial(context.backend.adapted_linear, self.factors, context.adapters)
-        return product(
+        return self._product(context, dtype)(
             x,
             self.weight.get_value(),
             None if self.bias is None else self.bias.get_value(),
@@ -88,5 +86,16 @@ class Linear(nnx.Module):
             gated=gated,
             residual=residual,
             all_reduce=self.splits_inputs,
-            dtype=dtype,
         )
+
+    def _product(self, context: Context, dtype: DTypeLike | None) -> Callable[..., jax.Array]:
+        adapters = None
+        if self.factors is not None:
+            assert context.adapters is not None
+            adapters = self.factors, context.adapters
+        if isinstance(self.weight.get_value(), FP8Weight):
+            assert dtype is None
+            return partial(quantized_linear, context.backend, adapters=adapters)
+        if adapters is not None:
+            return partial(context.backend.adapted_linear, *adapters, dtype=dtype)
+        return partial(context.backend.linear, dtype=dtype)

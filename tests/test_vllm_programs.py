@@ -137,7 +137,7 @@ def test_a_ported_serve_command_keeps_its_meaning_and_its_key(monkeypatch):
     assert not settings.log_stats
     expected = dict(tensor_parallel_size=2, max_model_len=1500, reasoning_parser="qwen3")
     assert EngineConfig.from_options(**options) == EngineConfig("m", **expected)
-    with pytest.raises(SystemExit, match="quantization='awq' is not supported"):
+    with pytest.raises(SystemExit, match="quantization must be one of fp8, not 'awq'"):
         main(["plan", "m", "--quantization", "awq"])
 
 

@@ -23,6 +23,7 @@ def run(args: argparse.Namespace) -> None:
     from jaxserve.models.weights import orbax_format
     from jaxserve.models.weights.checkpoint import Checkpoint
     from jaxserve.models.weights.reader import Reader
+    from jaxserve.models.weights.scaled import Scaled
     from jaxserve.runtime.devices.mesh import local_devices
 
     local_devices("cpu")  # orbax starts JAX, which would otherwise take the GPUs
@@ -33,7 +34,8 @@ def run(args: argparse.Namespace) -> None:
     reader = Reader(weights.build(checkpoint.config, "float32"))
     tensors = {}
     for _, part, tensor, _ in reader.read(checkpoint.tensors()):
-        tensors[part.name] = tensor if args.dtype == "auto" else tensor.astype(args.dtype)
+        keeps_dtype = args.dtype == "auto" or isinstance(tensor, Scaled)
+        tensors[part.name] = tensor if keeps_dtype else tensor.astype(args.dtype)
     reader.check_complete()
     orbax_format.save(folder, files, tensors)
     print(f"Wrote {len(tensors)} tensors to {folder}")

@@ -54,19 +54,21 @@ class Updates:
     def merge_lora(self, adapter: Adapter, config: Any) -> int:
         self.readiness.check_awake(["weights"])
         changes = _read_changes(adapter, config, self.runner.blueprint)
+        _check_mergeable(changes, self.runner.blueprint)
         missing = (changes.keys() & self.store.missing) - self._unmerged.keys()
         if missing:
             raise EngineAsleepError(f"{min(missing)} is missing; give it to load_weights first")
         self._write("merge_lora", self._merged(changes))
         return self.version
 
-    def read_weights(self) -> dict[str, np.ndarray]:
-        """A copy on the host, by Hugging Face's names."""
+    def read_weights(self, as_stored: bool = False) -> dict[str, Any]:
+        """A copy on the host, by Hugging Face's names. `as_stored` leaves FP8 as it is."""
         self.readiness.check_awake(["weights"])
         self.readiness.check_weights_complete()
         self.mark_in_use()
         parts = self.runner.blueprint.parts
-        return {name: self.store.read(*location) for name, location in parts.items()}
+        read = self.store.read_stored if as_stored else self.store.read
+        return {name: read(*location) for name, location in parts.items()}
 
     def mark_in_use(self) -> None:
         """The caller takes the weights as complete, so any further tensor starts a new update."""
@@ -186,7 +188,7 @@ class Updates:
 
 def _checked_files(
     weights: str | os.PathLike[str], blueprint: Blueprint
-) -> Iterator[tuple[str, np.ndarray]]:
+) -> Iterator[tuple[str, Any]]:
     """The tensors of a file or a folder, after a first pass over their headers has passed."""
     path = local_path("weights", weights)
     if not path.exists():
@@ -218,6 +220,17 @@ def _exhaust(entries: Iterable[Entry]) -> None:
 def _arithmetic(config: ModelConfig) -> tuple[object, ...]:
     """The settings that change the logits without changing a tensor's shape."""
     return config.layers, config.rope.frequencies, config.rope.scale, config.vision
+
+
+def _check_mergeable(changes: Mapping[str, lora.Change], blueprint: Blueprint) -> None:
+    """A change smaller than half of FP8's step would round back to the base, and most are."""
+    for name in sorted(changes):
+        leaf, _ = blueprint.parts[name]
+        if blueprint.is_quantized(leaf):
+            raise ValueError(
+                f"merge_lora cannot change {name}, which quantization has rounded to FP8; use "
+                "enable_lora, or merge the adapter in the trainer and call load_weights"
+            )
 
 
 def _read_changes(adapter: Adapter, config: Any, blueprint: Blueprint) -> dict[str, lora.Change]:

@@ -11,6 +11,9 @@ from jaxserve.models.layout import Part
 from jaxserve.models.sharding import to_devices
 from jaxserve.models.weights import arrays
 from jaxserve.models.weights.blueprint import Blueprint
+from jaxserve.models.weights.reader import write_on_host
+from jaxserve.models.weights.scaled import Scaled
+from jaxserve.ops.fp8.quantized import FP8
 from jaxserve.runtime import tensors
 from jaxserve.runtime.executor import Executor
 from jaxserve.runtime.programs.weights import blank_key, source_dtypes, write_key
@@ -21,22 +24,23 @@ class WeightStore:
         self.blueprint = blueprint
         self.executor = executor
         self.missing: set[str] = set()  # tensors whose place on the device holds nothing valid
-        self._shardings = [leaf.sharding for leaf in self.leaves]
+        self._shardings = jax.tree.map(lambda array: array.sharding, self.leaves)
         # Host copies of the leaves. A GPU's outlast waking, to be used again if nothing changes.
         self._parked: dict[int, Any] = {}
         # A CPU's arrays are host memory, which NumPy can copy with nothing to compile.
-        self.in_host_memory = all(map(_is_host_memory, self._shardings))
+        self.in_host_memory = all(map(_is_host_memory, jax.tree.leaves(self._shardings)))
 
     @property
-    def leaves(self) -> list[jax.Array]:
+    def leaves(self) -> list[Any]:
         return self.executor.buffers["weights"]
 
     def park(self) -> None:
         """Brings the host's copy up to date. The device's is left for the caller to free."""
+        copy = np.array if self.in_host_memory else _pinned
         copies = {
-            index: np.array(leaf) if self.in_host_memory else to_devices(leaf, _pinned(leaf))
+            index: jax.tree.map(copy, leaf)
             for index, leaf in enumerate(self.leaves)
-            if index not in self._parked and not leaf.is_deleted()
+            if index not in self._parked and not _is_deleted(leaf)
         }
         self._parked |= jax.block_until_ready(copies)
 
@@ -47,7 +51,7 @@ class WeightStore:
     def restore(self) -> None:
         """Starts to put the weights back on the device, with blanks for those that were dropped."""
         self.executor.buffers["weights"] = [
-            to_devices(self._parked[index], sharding)
+            jax.tree.map(to_devices, self._parked[index], sharding)
             if index in self._parked
             else self._blank(index)
             for index, sharding in enumerate(self._shardings)
@@ -59,8 +63,14 @@ class WeightStore:
             self._parked.clear()
 
     def read(self, index: int, part: Part) -> np.ndarray:
+        """A copy of one tensor, in the engine's dtype."""
+        return arrays.to_host(self.read_stored(index, part), self.blueprint.dtype)
+
+    def read_stored(self, index: int, part: Part) -> np.ndarray | Scaled:
         """A copy of one tensor. It is cut out on the host, where that compiles nothing."""
-        leaf = arrays.to_host(self.leaves[index], self.blueprint.dtype)
+        leaf = jax.tree.map(lambda array: arrays.to_host(array, array.dtype), self.leaves[index])
+        if self.blueprint.is_quantized(index):
+            return Scaled.cut_from(leaf, part)
         return part.cut_from(leaf).copy()
 
     def holds(self, index: int, tensor: Any) -> bool:
@@ -70,30 +80,44 @@ class WeightStore:
     def write(self, index: int, part: Part, tensor: Any) -> None:
         """Copies one tensor into its leaf. The caller may change or free it on return."""
         leaf = self.leaves[index]
-        if leaf.is_deleted():
+        if _is_deleted(leaf):
             leaf = self._blank(index)
         self._parked.pop(index, None)
         valid = set(part.fills)
         if self.in_host_memory:
-            values = np.array(leaf)
-            values[part.index] = part.to_block(arrays.to_host(tensor, self.blueprint.dtype))
+            values = jax.tree.map(np.array, leaf)
+            write_on_host(values, part, tensor, self.blueprint.dtype)
             leaf = jax.device_put(values, self._shardings[index])
         else:
-            dtypes = source_dtypes(self.blueprint)
-            tensor = tensors.to_device(tensor, dtypes, self.executor.sharding)
-            key = write_key(self.blueprint.shapes[index], part, tensor.dtype)
+            tensor, dtype = self._to_device(index, part, tensor)
+            key = write_key(self.blueprint.shapes[index], part, dtype)
             # The leaf is donated, so a failure from here on may take all of its tensors with it.
             valid |= set(self.blueprint.weights[index].fills) - self.missing
             self.missing |= valid
             leaf = self.executor.run(*key, leaf, tensor, np.array(part.start, np.int32))
-        self.leaves[index] = leaf.block_until_ready()
+        self.leaves[index] = jax.block_until_ready(leaf)
         self.missing -= valid
 
-    def _blank(self, index: int) -> jax.Array:
+    def _to_device(self, index: int, part: Part, tensor: Any) -> tuple[Any, np.dtype]:
+        """A tensor in FP8 stays so if the leaf can hold its scales. If not, it is dequantized."""
+        sharding = self.executor.sharding
+        if isinstance(tensor, Scaled) and self.blueprint.is_quantized(index):
+            block = tensor.to_block(part, self.blueprint.shapes[index].group)
+            if block is not None:
+                return jax.tree.map(lambda array: to_devices(array, sharding), block), FP8
+        tensor = tensors.to_device(tensor, source_dtypes(self.blueprint), sharding)
+        return tensor, tensor.dtype
+
+    def _blank(self, index: int) -> Any:
         shape = self.blueprint.shapes[index]
         if self.in_host_memory:
-            return jax.device_put(np.zeros(shape.shape, shape.dtype), self._shardings[index])
-        return self.executor.run(*blank_key(shape), np.zeros((), shape.dtype))
+            zeros = jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), shape)
+            return jax.device_put(zeros, self._shardings[index])
+        return self.executor.run(*blank_key(shape), np.zeros((), self.blueprint.dtype))
+
+
+def _is_deleted(leaf: Any) -> bool:
+    return any(array.is_deleted() for array in jax.tree.leaves(leaf))
 
 
 def _is_host_memory(sharding: Any) -> bool:
@@ -101,6 +125,6 @@ def _is_host_memory(sharding: Any) -> bool:
     return on_cpu and sharding.is_fully_addressable
 
 
-def _pinned(leaf: jax.Array) -> jax.sharding.Sharding:
+def _pinned(array: jax.Array) -> jax.Array:
     # XLA pools pinned memory, so only the first sleep pays for locking the pages.
-    return leaf.sharding.with_memory_kind("pinned_host")
+    return to_devices(array, array.sharding.with_memory_kind("pinned_host"))

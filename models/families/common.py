@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxserve.models.families.quantized import read_quantization
 from jaxserve.models.rope import RopeConfig
 from jaxserve.models.spec import AttentionSpec, LayerSpec, MLPSpec, ModelConfig, NormSpec
 
@@ -19,12 +20,6 @@ def text_settings(
 ) -> Json:
     """The decoder's settings. `defaults` has what transformers assumes for those left out."""
     text = {**defaults, **(config.get("text_config") or config)}
-    for field in ("quantization_config", "quantization", "compression_config"):
-        if config.get(field) or text.get(field):
-            raise ValueError(
-                f"the checkpoint has a {field}, and quantized weights are not supported; "
-                "use its bfloat16 or float16 original"
-            )
     field, supported = activation
     if text[field].replace("swish", "silu") != supported:
         raise ValueError(f"{field}={text[field]!r} is not supported, only {supported!r}")
@@ -99,4 +94,5 @@ def dense_model(
         layers=tuple(layers),
         final_norm=norm,
         tied_embeddings=bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings")),
+        quantization=read_quantization(config),
     )

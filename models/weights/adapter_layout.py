@@ -74,7 +74,7 @@ class AdapterLayout:
         """
         *outputs, inputs = weight.shape
         columns = len(weight.parts) * self._stored_rank
-        splits_inputs = weight.shard_axis == len(outputs)
+        splits_inputs = weight.splits_inputs
         a: Any = Factor((columns, inputs), 0, 1 if splits_inputs else None)
         b: Any = Factor(
             (*outputs, columns), len(outputs), None if splits_inputs else weight.shard_axis

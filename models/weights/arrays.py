@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.models.sharding import split
+from jaxserve.models.weights.scaled import Scaled
 
 _TORCH_FLOATS = ("torch.bfloat16", "torch.float16", "torch.float32", "torch.float64")
 _ROWS_AT_ONCE = 16384  # bounds the temporaries of a comparison
@@ -24,6 +25,8 @@ def is_torch(tensor: Any) -> bool:
 
 
 def check(name: str, tensor: Any) -> None:
+    if isinstance(tensor, Scaled):
+        return
     if is_torch(tensor):
         if hasattr(tensor, "full_tensor") or tensor.is_meta or tensor.is_sparse:
             raise ValueError(f"tensor {name!r} is sharded, sparse or empty; pass the whole of it")
@@ -37,13 +40,15 @@ def check(name: str, tensor: Any) -> None:
         raise ValueError(f"tensor {name!r} must be a JAX, NumPy or PyTorch array, not {kind}")
     if not is_float:
         raise ValueError(
-            f"tensor {name!r} is {tensor.dtype}; it must be a float of 16 bits or more, "
-            "since quantization is not supported"
+            f"tensor {name!r} is {tensor.dtype}; it must be a float of 16 bits or more. FP8 is "
+            "read from a checkpoint's folder, whose config.json must describe its quantization"
         )
 
 
 def to_host(tensor: Any, dtype: np.dtype) -> np.ndarray:
     """The result may share memory with `tensor`."""
+    if isinstance(tensor, Scaled):
+        return tensor.dequantized(dtype)
     if is_torch(tensor):
         torch = sys.modules["torch"]
         flat = tensor.detach().to("cpu", getattr(torch, dtype.name)).contiguous().view(-1)

@@ -1,12 +1,13 @@
 """A model's weights as a flat list of arrays: their shapes, and where their values come from.
 
 Compiled programs take that list, which is cheaper to pass than a tree, and `bind` it inside.
+A weight in FP8 is one entry of it, a `Quantized`.
 """
 
 import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,6 +21,7 @@ from jaxserve.models.decoder import Decoder
 from jaxserve.models.layout import Part, Shape, Weight
 from jaxserve.models.sharding import split
 from jaxserve.models.spec import ModelConfig
+from jaxserve.ops.fp8.quantized import FP8, MasterWeight, Quantized, quantize
 
 # What DDP, TRL's value-head model, torch.compile, FSDP and activation checkpointing add to a name.
 _WRAPPERS = re.compile(
@@ -41,10 +43,11 @@ class Blueprint:
         self.dtype = jnp.dtype(dtype)
         model = Decoder(config, mesh.size if mesh else 1)
         self.weights: list[Weight] = jax.tree.leaves(model)
-        self.shapes: list[jax.ShapeDtypeStruct] = []
-        for weight in self.weights:
-            sharding = split(mesh, weight.shard_axis) if mesh else None
-            self.shapes.append(jax.ShapeDtypeStruct(weight.shape, self.dtype, sharding=sharding))
+        self._mesh = mesh
+        in_layers = set(map(id, jax.tree.leaves(model.layers)))
+        self.shapes: list[Any] = [
+            self._shape(weight, is_in_layer=id(weight) in in_layers) for weight in self.weights
+        ]
         # Each tensor's published name, with the leaf that it goes into and its place there.
         self.parts: dict[str, tuple[int, Part]] = {
             part.name: (leaf, part)
@@ -58,6 +61,38 @@ class Blueprint:
                 self._forms.setdefault(part.name, []).append((leaf, part))
         self.embedding_name: str = model.embedding.weight.get_value().parts[0].name
         self._structure = jax.tree.structure(model)
+
+    def _shape(self, weight: Weight, is_in_layer: bool) -> jax.ShapeDtypeStruct | Quantized:
+        def array(shape: Shape, dtype: DTypeLike, axis: int | None) -> jax.ShapeDtypeStruct:
+            sharding = split(self._mesh, axis) if self._mesh else None
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+        quantization = self.config.quantization
+        if not (quantization and is_in_layer and quantization.covers(weight, self.config.renamed)):
+            return array(weight.shape, self.dtype, weight.shard_axis)
+        group = quantization.group(weight, self._mesh.size if self._mesh else 1)
+        *outputs, inputs = weight.shape
+        scales = array((-(-inputs // group), *outputs), jnp.float32, weight.scales_axis)
+        return Quantized(array(weight.shape, FP8, weight.shard_axis), scales, group)
+
+    def is_quantized(self, leaf: int) -> bool:
+        return isinstance(self.shapes[leaf], Quantized)
+
+    def sharding(self, leaf: int) -> Sharding | None:
+        """That of the leaf's values."""
+        shape = self.shapes[leaf]
+        return (shape.values if self.is_quantized(leaf) else shape).sharding
+
+    def as_stored(self, leaf: int, array: jax.Array) -> jax.Array | Quantized:
+        """Quantizes a whole leaf on its devices, if it is one that is held in FP8."""
+        if not self.is_quantized(leaf):
+            return array
+        # Waiting keeps unquantized leaves from piling up on the device.
+        return jax.block_until_ready(_quantizer(self.shapes[leaf])(array))
+
+    def as_trained(self, leaf: int, array: Any) -> Any:
+        """Marks a trainer's leaf to be rounded as the engine's is, if that is held in FP8."""
+        return MasterWeight(array, self.shapes[leaf].group) if self.is_quantized(leaf) else array
 
     def bind(self, leaves: Sequence[Any]) -> Decoder:
         return jax.tree.unflatten(self._structure, leaves)
@@ -108,9 +143,20 @@ def build(config: ModelConfig, dtype: DTypeLike, mesh: Mesh | None = None) -> Bl
     return Blueprint(config, dtype, mesh)
 
 
-def dummy(blueprint: Blueprint) -> list[jax.Array]:
+@functools.lru_cache(maxsize=32)
+def _quantizer(shape: Quantized) -> Callable[[jax.Array], Quantized]:
+    """Each device quantizes its own slice."""
+    function = functools.partial(quantize, group=shape.group)
+    if shape.values.sharding is None:
+        return jax.jit(function)
+    mesh = shape.values.sharding.mesh
+    specs = jax.tree.map(lambda array: array.sharding.spec, shape)
+    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=specs.values, out_specs=specs))
+
+
+def dummy(blueprint: Blueprint) -> list[Any]:
     """Weights drawn uniformly from ±0.001 on the device, as vLLM's `load_format="dummy"` has."""
-    kinds = [(leaf.shape, leaf.sharding) for leaf in blueprint.shapes]
+    kinds = [(array.shape, blueprint.sharding(leaf)) for leaf, array in enumerate(blueprint.shapes)]
 
     def compile_for(kind: tuple[Shape, Sharding | None]) -> jax.stages.Compiled:
         shape, sharding = kind
@@ -120,7 +166,10 @@ def dummy(blueprint: Blueprint) -> list[jax.Array]:
     distinct = list(dict.fromkeys(kinds))
     with ThreadPoolExecutor() as pool:
         programs = dict(zip(distinct, pool.map(compile_for, distinct), strict=True))
-    return [programs[kind](np.uint32(seed)) for seed, kind in enumerate(kinds, start=1)]
+    return [
+        blueprint.as_stored(leaf, programs[kind](np.uint32(leaf + 1)))
+        for leaf, kind in enumerate(kinds)
+    ]
 
 
 def _noise(shape: Shape, dtype: DTypeLike, seed: jax.Array) -> jax.Array:

@@ -1,6 +1,8 @@
 """A Hugging Face checkpoint, on the hub or in a folder."""
 
+import dataclasses
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +15,13 @@ from safetensors import SafetensorError, safe_open
 from jaxserve.config import EngineConfig
 from jaxserve.files import TOKENIZER_FILES, local_path
 from jaxserve.models.families import read_config
+from jaxserve.models.families.quantized import FP8_SETTINGS, read_quantization
 from jaxserve.models.spec import ModelConfig
 from jaxserve.models.weights import hub, orbax_format
 from jaxserve.models.weights.generation import read_generation_config, sampling_defaults
 from jaxserve.models.weights.overrides import overridden
+from jaxserve.models.weights.scaled import paired
+from jaxserve.ops.fp8.quantized import FP8
 from jaxserve.progress import ProgressBar
 from jaxserve.settings_files import dict_of, naming, read_json, string
 
@@ -24,7 +29,14 @@ _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _MODEL_SETTINGS = ("config.json", "generation_config.json", "*processor_config.json")
 _SMALL_FILES = (*_MODEL_SETTINGS, *TOKENIZER_FILES, _INDEX, orbax_format.MANIFEST)
-_FLOATS = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
+_FP8 = "F8_E4M3"
+_FLOATS: dict[str, Any] = {
+    _FP8: FP8,
+    "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
+    "F32": np.float32,
+    "F64": np.float64,
+}
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _NO_PICKLES = (
     "weights are read from safetensors files only, since a pickle can run code. To convert a "
@@ -53,7 +65,19 @@ class Checkpoint:
     def of(cls, config: EngineConfig) -> "Checkpoint":
         """The checkpoint that an engine's options name."""
         access = hub.Access(config.download_dir, config.hf_token)
-        return cls.open(config.model, config.revision, access, config.hf_overrides)
+        checkpoint = cls.open(config.model, config.revision, access, config.hf_overrides)
+        return checkpoint.quantized() if config.quantization else checkpoint
+
+    def quantized(self) -> "Checkpoint":
+        """With settings that call for FP8, unless its own do. A save then opens in FP8 too."""
+        own = self.config.quantization
+        if own and own.targets:
+            return self
+        settings = FP8_SETTINGS | {"weight_block_size": own.block if own else None}
+        overrides = {**(self.overrides or {}), "quantization_config": settings}
+        quantization = read_quantization(overrides)
+        config = dataclasses.replace(self.config, quantization=quantization)
+        return dataclasses.replace(self, config=config, overrides=overrides)
 
     @classmethod
     def open(
@@ -87,12 +111,21 @@ class Checkpoint:
             config = read_config(settings, generation)
         return cls(folder, config, sampling_defaults(generation), hub_name, access, overrides)
 
-    def tensors(self, needs_values: NeedsValues = _always) -> Iterator[tuple[str, np.ndarray]]:
-        """Each stored tensor with its name, read from disk only when its turn comes."""
+    def tensors(self, needs_values: NeedsValues = _always) -> Iterator[tuple[str, Any]]:
+        """Each stored tensor with its name, read from disk only when its turn comes.
+
+        It is a NumPy array, or if it is in FP8 a `Scaled`.
+        """
         if orbax_format.is_orbax(self.folder):
             self._fetch([f"{orbax_format.weights_folder(self.folder).name}/*"])
             yield from orbax_format.tensors(self.folder)  # whole, since each has a checksum
-            return
+        elif self.config.quantization:
+            block = self.config.quantization.block
+            yield from paired(self._safetensors(needs_values), lambda _: block)
+        else:
+            yield from self._safetensors(needs_values)
+
+    def _safetensors(self, needs_values: NeedsValues) -> Iterator[tuple[str, np.ndarray]]:
         files = self._weight_files()
         size = sum(file.stat().st_size for file in files)
         style: dict[str, Any] = dict(unit="B", unit_scale=True, delay=1)
@@ -158,16 +191,23 @@ def read_tensors(
     file: Path, needs_values: NeedsValues = _always
 ) -> Iterator[tuple[str, np.ndarray]]:
     """A tensor whose values are not needed comes as zeros that take no memory."""
+    starts: dict[str, int] = {}
     try:
         with safe_open(file, framework="numpy") as stored:
             for name in stored.keys():  # noqa: SIM118  (not a dict)
                 header = stored.get_slice(name)
                 dtype = header.get_dtype()
-                # NumPy has no name for these, so safetensors could not hand them over.
-                if dtype.startswith(("F4", "F6_", "F8")):
-                    raise ValueError(f"tensor {name!r} is {dtype}; quantization is not supported")
+                if dtype.startswith(("F4", "F6_", "F8")) and dtype != _FP8:
+                    raise ValueError(
+                        f"tensor {name!r} is {dtype}; that quantization is not supported"
+                    )
                 if dtype in _FLOATS and not needs_values(name):
                     yield name, np.broadcast_to(np.zeros((), _FLOATS[dtype]), header.get_shape())
+                elif dtype == _FP8:
+                    starts = starts or _starts(file)
+                    shape = header.get_shape()
+                    values = np.fromfile(file, FP8, math.prod(shape), offset=starts[name])
+                    yield name, values.reshape(shape)
                 else:
                     yield name, stored.get_tensor(name)
     except SafetensorError as error:
@@ -176,6 +216,15 @@ def read_tensors(
         raise ValueError(f"{file} is damaged ({error}); download or save it again") from None
     except OSError as error:
         raise ValueError(f"{file} cannot be read ({error})") from None
+
+
+def _starts(file: Path) -> dict[str, int]:
+    """Where each tensor's bytes begin. NumPy has no name for FP8, so safetensors cannot read it."""
+    with file.open("rb") as stored:
+        length = int.from_bytes(stored.read(8), "little")
+        header = json.loads(stored.read(length))
+    header.pop("__metadata__", None)
+    return {name: 8 + length + entry["data_offsets"][0] for name, entry in header.items()}
 
 
 def _read_files(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:

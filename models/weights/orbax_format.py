@@ -4,6 +4,9 @@
     weights-3/       an orbax pytree: one flat dict from Hugging Face's names to its tensors
     config.json, the tokenizer's files, and the other settings, as in a Hugging Face folder
 
+Format 2 is written only if some tensors are in FP8. Each such NAME has its scales in NAME_scale,
+and the outputs and inputs of one scale under "blocks" in jaxserve.json.
+
 A save writes a new `weights-N` and then replaces `jaxserve.json`, which is atomic.
 """
 
@@ -22,13 +25,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxserve.settings_files import dict_of, integer, optional, read_json, string
+from jaxserve.models.weights.scaled import Scaled, paired
+from jaxserve.settings_files import dict_of, integer, list_of, optional, read_json, string
 
-FORMAT = 1
+FORMATS = (1, 2)
 MANIFEST = "jaxserve.json"
 _WEIGHTS = re.compile(r"weights-(\d+)")
 _EARLIER = re.compile(rf"{_WEIGHTS.pattern}(\.orbax-checkpoint-tmp.*)?")  # whole, or cut short
 _BYTES_AT_ONCE = 2**30
+_SCALES = "_scale"
+_FIELDS = {
+    "weights": optional(string),
+    "checksums": dict_of(integer()),
+    "blocks": dict_of(list_of(integer(1))),
+}
 
 
 def is_orbax(folder: Path) -> bool:
@@ -50,20 +60,27 @@ def _is_empty(folder: Path) -> bool:
     return folder.is_dir() and all(file == _draft(folder / MANIFEST) for file in folder.iterdir())
 
 
-def save(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, np.ndarray]) -> None:
+def save(folder: Path, files: Mapping[str, bytes], tensors: Mapping[str, Any]) -> None:
     """`files` are the settings, config.json among them, by their names."""
     check_target(folder, files["config.json"])
     if not is_orbax(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        _write_manifest(folder, None, {})  # marks the folder as ours, should the save be cut short
+        _write_manifest(folder, None, {}, {})  # marks the folder as ours, if the save is cut short
     earlier = _earlier_saves(folder)
     name = f"weights-{max(earlier.values(), default=0) + 1}"
+    arrays = dict(tensors)
+    blocks = {}
+    for key, tensor in tensors.items():
+        if isinstance(tensor, Scaled):
+            arrays[key] = tensor.values
+            arrays[key + _SCALES] = tensor.scales
+            blocks[key] = tensor.block
     with _checkpointer() as checkpointer:
-        checkpointer.save((folder / name).absolute(), dict(tensors))
+        checkpointer.save((folder / name).absolute(), arrays)
     for file, content in files.items():
         _replace(folder / file, content)
-    checksums = {key: _checksum(tensor) for key, tensor in tensors.items()}
-    _write_manifest(folder, name, checksums)
+    checksums = {key: _checksum(tensor) for key, tensor in arrays.items()}
+    _write_manifest(folder, name, checksums, blocks)
     for path in earlier:
         shutil.rmtree(path, ignore_errors=True)
 
@@ -85,8 +102,16 @@ def weights_folder(folder: Path) -> Path:
     return (folder / name).absolute()
 
 
-def tensors(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
-    """Each stored tensor with its name, once it has matched its checksum."""
+def tensors(folder: Path) -> Iterator[tuple[str, np.ndarray | Scaled]]:
+    """Each stored tensor with its name."""
+    blocks = _read_manifest(folder).get("blocks")
+    if not blocks:
+        return _arrays(folder)
+    return paired(_arrays(folder), blocks.get)
+
+
+def _arrays(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """Each one once it has matched its checksum."""
     path = weights_folder(folder)
     checksums = _read_manifest(folder).get("checksums")
     if checksums is None:  # The format does not require them.
@@ -171,20 +196,26 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     version = read_json(file, {"format": integer()}).get("format")
     if version is None:
         raise _damaged(file, "it has no format")
-    if version != FORMAT:
+    if version not in FORMATS:
         raise ValueError(
-            f"{folder} is in format {version}, but this jaxserve reads format {FORMAT}; "
+            f"{folder} is in format {version}, but this jaxserve reads formats {FORMATS}; "
             "upgrade jaxserve"
         )
-    manifest = read_json(file, {"weights": optional(string), "checksums": dict_of(integer())})
+    manifest = read_json(file, _FIELDS)
+    if any(len(block) != 2 for block in manifest.get("blocks", {}).values()):
+        raise _damaged(file, "a block must be two sizes")
     name = manifest.get("weights")
     if name is not None and not _WEIGHTS.fullmatch(name):
         raise ValueError(f"{file}: weights must name a weights-N folder; got {name!r}")
     return manifest
 
 
-def _write_manifest(folder: Path, weights: str | None, checksums: Mapping[str, int]) -> None:
-    manifest = {"format": FORMAT, "weights": weights, "checksums": checksums}
+def _write_manifest(
+    folder: Path, weights: str | None, checksums: Mapping[str, int], blocks: Mapping[str, Any]
+) -> None:
+    manifest = {"format": 1, "weights": weights, "checksums": checksums}
+    if blocks:
+        manifest |= {"format": 2, "blocks": blocks}
     _replace(folder / MANIFEST, json.dumps(manifest, indent=2).encode())
 
 

@@ -12,6 +12,8 @@ from jaxserve.models.layout import Part
 from jaxserve.models.sharding import to_devices
 from jaxserve.models.weights import arrays
 from jaxserve.models.weights.blueprint import HEAD, Blueprint
+from jaxserve.models.weights.scaled import Scaled
+from jaxserve.ops.fp8.quantized import Quantized, quantize
 
 
 class Entry(NamedTuple):
@@ -98,21 +100,47 @@ def untied_error(blueprint: Blueprint) -> ValueError:
     )
 
 
-def load(blueprint: Blueprint, tensors: Iterable[tuple[str, np.ndarray]]) -> list[jax.Array]:
+def load(blueprint: Blueprint, tensors: Iterable[tuple[str, Any]]) -> list[Any]:
     """Fills every weight exactly once. A weight leaves the host as soon as its parts are in."""
-    unfinished: dict[int, np.ndarray] = {}
+    unfinished: dict[int, np.ndarray | Quantized] = {}
     parts_left = [len(weight.fills) for weight in blueprint.weights]
-    leaves: dict[int, jax.Array] = {}
+    leaves: dict[int, Any] = {}
     reader = Reader(blueprint, holds=lambda leaf, tensor: arrays.holds(leaves[leaf], tensor))
     for leaf, part, tensor, _ in reader.read(tensors):
         if leaf not in unfinished:
-            unfinished[leaf] = np.empty(blueprint.weights[leaf].shape, blueprint.dtype)
-        unfinished[leaf][part.index] = part.to_block(tensor)
+            unfinished[leaf] = _room_for(blueprint, leaf, tensor)
+        write_on_host(unfinished[leaf], part, tensor, blueprint.dtype)
         parts_left[leaf] -= len(part.fills)
         if not parts_left[leaf]:
-            leaves[leaf] = to_devices(unfinished.pop(leaf), blueprint.shapes[leaf].sharding)
+            leaves[leaf] = _uploaded(blueprint, leaf, unfinished.pop(leaf))
     reader.check_complete()
     return [leaves[leaf] for leaf in range(len(blueprint.weights))]
+
+
+def write_on_host(weight: np.ndarray | Quantized, part: Part, tensor: Any, dtype: np.dtype) -> None:
+    """`dtype` is the engine's, to which a tensor is rounded before it is quantized."""
+    if isinstance(weight, np.ndarray):
+        weight[part.index] = part.to_block(arrays.to_host(tensor, dtype))
+        return
+    block = tensor.to_block(part, weight.group) if isinstance(tensor, Scaled) else None
+    if block is None:
+        block = quantize(part.to_block(arrays.to_host(tensor, dtype)), weight.group)
+    weight.values[part.index] = block.values
+    weight.scales[:, *part.index[:-1]] = block.scales
+
+
+def _room_for(blueprint: Blueprint, leaf: int, first: Any) -> np.ndarray | Quantized:
+    """Floats are gathered as they are, since the device quantizes much faster than NumPy."""
+    if isinstance(first, Scaled):
+        return jax.tree.map(lambda x: np.empty(x.shape, x.dtype), blueprint.shapes[leaf])
+    return np.empty(blueprint.weights[leaf].shape, blueprint.dtype)
+
+
+def _uploaded(blueprint: Blueprint, leaf: int, weight: np.ndarray | Quantized) -> Any:
+    if isinstance(weight, np.ndarray):
+        return blueprint.as_stored(leaf, to_devices(weight, blueprint.sharding(leaf)))
+    shapes = blueprint.shapes[leaf]
+    return jax.tree.map(lambda array, shape: to_devices(array, shape.sharding), weight, shapes)
 
 
 def _unpacked(pair: Any) -> tuple[str, Any]:

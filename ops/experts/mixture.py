@@ -7,11 +7,13 @@ from jax.typing import DTypeLike
 from jaxserve.ops.collectives import sum_shards
 from jaxserve.ops.experts import xla
 from jaxserve.ops.experts.routing import Routing, lay_out, most_tiles
+from jaxserve.ops.fp8.quantized import FP8Weight
+from jaxserve.ops.fp8.xla import rounded_input, rounded_weight
+
+Stack = jax.Array | FP8Weight  # [experts, halves, outputs, inputs]
 
 
-def mix(
-    kernel: str, x: jax.Array, gate_up: jax.Array, down: jax.Array, routing: Routing
-) -> jax.Array:
+def mix(kernel: str, x: jax.Array, gate_up: Stack, down: Stack, routing: Routing) -> jax.Array:
     """See `Backend.experts`."""
     count, _, inner, hidden = gate_up.shape
     product = xla.grouped_product
@@ -22,10 +24,17 @@ def mix(
         product = hopper.grouped_product
         height = _kernel_height(height)
     tiles = lay_out(routing.experts, count, height)
-    y = product(x[tiles.sources], gate_up, tiles.owners)
-    y = product(y, down, tiles.owners)
+    y, weight = _operands(x, gate_up, is_normed=True)
+    y = product(y[tiles.sources], weight, tiles.owners)
+    y = product(*_operands(y, down, is_normed=False), tiles.owners)
     total = (y[tiles.rows] * routing.shares[:, :, None]).sum(axis=1)
     return sum_shards(total.astype(x.dtype))
+
+
+def _operands(x: jax.Array, weight: Stack, is_normed: bool) -> tuple[jax.Array, jax.Array]:
+    if isinstance(weight, FP8Weight):
+        return rounded_input(x, weight, None, is_normed), rounded_weight(weight, x.dtype)
+    return x, weight
 
 
 def workspace(

@@ -130,6 +130,6 @@ def test_what_cannot_be_read_is_explained(old, tmp_path):
         file.write_bytes(file.read_bytes()[:50])
     with pytest.raises(ValueError, match="damaged"):
         tensors(folder)
-    edit_json(folder / "jaxserve.json", format=2)
-    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
+    edit_json(folder / "jaxserve.json", format=3)
+    with pytest.raises(ValueError, match=r"format 3.*upgrade"):
         tensors(folder)
