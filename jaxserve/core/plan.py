@@ -86,6 +86,7 @@ class Plan:
     admissions: list[Admission]
     inheritances: list[Inheritance]
     copies: dict[int, int]  # from target page to source page
+    state_copies: dict[int, int]  # likewise, for rows of recurrent state
     scorings: list[Scoring]
     images: list[ImageRun]
     # These go by chunk, and list only the exceptions.

@@ -97,6 +97,7 @@ class Sequence:
     output_keys: list[bytes] = field(default_factory=list)
 
     slot: int | None = None
+    state_source: int | None = None  # the row of recurrent state that its slot starts as a copy of
     is_constrained: bool = True  # whether the host has work to do before its next draw
     banned: tuple[int, ...] | None = None  # by its output, in the slot's mask; None if unwritten
 

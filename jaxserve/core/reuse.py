@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jaxserve.core.pages import PagePool
+from jaxserve.core.pages import Lease, PagePool
 from jaxserve.core.prefix_cache import CachedPage
 from jaxserve.core.request import Sequence
 
@@ -21,6 +21,20 @@ def cached_pages(pool: PagePool, seq: Sequence) -> list[CachedPage]:
             break
         hits.append(hit)
     return hits
+
+
+def open_on_cache(pool: PagePool, seq: Sequence, hits: list[CachedPage]) -> Lease:
+    """A lease on these pages. The sequence takes their scores, and counts them as computed."""
+    lease = pool.open(hit.page for hit in hits)
+    seq.computed = lease.length
+    scores = seq.prompt.scores
+    if scores and scores.planned < seq.prompt.length:
+        for page, hit in enumerate(hits):
+            if scores.lacks(page) and hit.scores is not None:
+                scores.borrow(page, hit.scores)
+        # Scoring a token takes the hidden state before it, which no page holds.
+        seq.computed = min(seq.computed, scores.planned - 1)
+    return lease
 
 
 def offer_pages(pool: PagePool, seq: Sequence) -> None:

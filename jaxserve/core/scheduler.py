@@ -17,8 +17,9 @@ from jaxserve.core.drafts import Drafter
 from jaxserve.core.pages import PagePool
 from jaxserve.core.plan import Admission
 from jaxserve.core.prefix_cache import CachedPage
+from jaxserve.core.recurrence import Recurrence
 from jaxserve.core.request import Batch, Request, Sequence
-from jaxserve.core.reuse import cached_pages, offer_pages
+from jaxserve.core.reuse import cached_pages, offer_pages, open_on_cache
 from jaxserve.core.slots import SlotPool
 from jaxserve.core.step import Step
 from jaxserve.sampling_params import RequestOutputKind
@@ -52,6 +53,7 @@ class Scheduler:
         prefix_caching: bool,
         max_adapters: int = 0,
         drafter: Drafter | None = None,
+        recurrence: Recurrence | None = None,
     ) -> None:
         self.pool = pool
         self.slots = SlotPool(max_sequences)
@@ -60,6 +62,7 @@ class Scheduler:
         self.step_sizes = step_sizes
         self.prefix_caching = prefix_caching
         self.drafter = drafter
+        self.recurrence = recurrence
         # Ordered sets, oldest first. The beams of one search stand together in one of them.
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
@@ -86,10 +89,14 @@ class Scheduler:
     def audit(self) -> None:
         self.pool.audit(seq.lease for seq in self.running if seq.lease)
         self.slots.audit(seq.slot for seq in self.running if seq.slot is not None)
+        if self.recurrence:
+            self.recurrence.audit(self.running)
 
     # Planning
 
     def plan(self) -> Step:
+        if self.recurrence:
+            self.recurrence.before_step()
         if self._large and self.waiting:
             self._make_way()
         step = Step(self._token_budget())
@@ -113,6 +120,8 @@ class Scheduler:
         if self.drafter and step.drawing:
             self.drafter.add_drafts(step, self.pool, self.step_sizes)
         step.copies = self.pool.take_copies()
+        if self.recurrence and not step.is_empty:
+            step.state_copies = self.recurrence.states.take_copies()
         self.counts.steps += not step.is_empty
         return step
 
@@ -211,6 +220,8 @@ class Scheduler:
             if prompt.sequences > 1 and not seq.output:
                 # Wait before the last token, so that the others fork and all draw together.
                 stop = min(stop, prompt.length - 1)
+        if self.recurrence:
+            stop = self.recurrence.chunk_stop(seq, stop)
         if stop <= start:
             return
         while not self.pool.extend(lease, stop + seq.drafts_in_flight):
@@ -238,24 +249,19 @@ class Scheduler:
     def _open_lease(self, seq: Sequence, step: Step) -> None:
         """Gives a sequence its lease, unless it must wait for another to compute their prompt."""
         prompt = seq.prompt
+        # A page is copied before the step that asks for it, so it must be written by then.
+        if prompt.leader and (prompt.leader.length < prompt.length - 1 or prompt in step.unwritten):
+            return
+        if self.recurrence and self.recurrence.must_wait(seq):
+            return
         if prompt.leader:
-            # A page is copied before the step that asks for it, so it must be written by then.
-            if prompt.leader.length < prompt.length - 1 or prompt in step.unwritten:
-                return
             seq.lease = self.pool.fork(prompt.leader, prompt.length - 1)
             seq.computed = prompt.length - 1
         else:
-            hits = self._cached_pages(seq)
-            seq.lease = prompt.leader = self.pool.open(hit.page for hit in hits)
-            seq.computed = seq.lease.length
+            seq.lease = prompt.leader = open_on_cache(self.pool, seq, self._cached_pages(seq))
             step.unwritten.add(prompt)
-            scores = prompt.scores
-            if scores and scores.planned < prompt.length:
-                for page, hit in enumerate(hits):
-                    if scores.lacks(page) and hit.scores is not None:
-                        scores.borrow(page, hit.scores)
-                # Scoring a token takes the hidden state before it, which no page holds.
-                seq.computed = min(seq.computed, scores.planned - 1)
+        if self.recurrence:
+            self.recurrence.resume(seq, self.waiting)
         seq.borrowed = seq.lease.length
         seq.offered_pages = seq.lease.length // self.pool.page_size
         if seq.request.cached_tokens is None:
@@ -266,6 +272,8 @@ class Scheduler:
     def _take_slot(self, seq: Sequence, step: Step) -> None:
         assert seq.lease
         seq.slot = self.slots.take()
+        if self.recurrence and seq.state_source is not None:
+            self.recurrence.states.copy(seq.state_source, seq.slot)
         seq.is_constrained = True
         seq.banned = None
         admission = Admission(
@@ -312,6 +320,8 @@ class Scheduler:
         if request.batch.unfinished == LARGE_BATCH:
             self._large.pop(request.batch, None)
         self.waiting.pop(seq, None)
+        if self.recurrence and reason != "error":
+            self.recurrence.finish(seq, self.pool)
         self._release(seq)
         seq.prompt.sequences -= 1
         if not seq.prompt.sequences:
@@ -329,6 +339,7 @@ class Scheduler:
 
     def reset(self, reason: str, detail: str | None = None) -> None:
         """Ends every request and takes new pools, since an interrupt may have torn the old ones."""
+        self.recurrence = self.recurrence and self.recurrence.emptied()
         for request in self.requests():
             request.prompt.leader = None
             for seq in request.sequences:
@@ -347,7 +358,7 @@ class Scheduler:
     def forget_pages(self) -> None:
         """For when the contents of the pages are void. Running sequences will be recomputed."""
         self._preempt(list(self.running))
-        self.pool.clear_cache()
+        self.clear_cache()
 
     def outdate_pages(self) -> None:
         """For new weights. Sequences that have drawn tokens keep their pages, to themselves."""
@@ -356,10 +367,17 @@ class Scheduler:
             if all(other.output and other.lease for other in _scheduled_together(seq)):
                 seq.is_stale = True
                 seq.prompt.leader = None
+                if self.recurrence:
+                    self.recurrence.forget(seq)
             else:
                 starting.append(seq)
         self._preempt(starting)
+        self.clear_cache()
+
+    def clear_cache(self) -> None:
         self.pool.clear_cache()
+        if self.recurrence:
+            self.recurrence.states.clear()
 
     def _preempt(self, sequences: list[Sequence]) -> None:
         for seq in reversed(sequences):
@@ -374,6 +392,8 @@ class Scheduler:
     def _release(self, seq: Sequence) -> None:
         """The one way out, for finishing, aborting, failing and preempting alike."""
         self.running.pop(seq, None)
+        if self.recurrence:
+            self.recurrence.forget(seq)
         if seq.slot is not None:
             self.slots.give_back(seq.slot)
         lease = seq.lease

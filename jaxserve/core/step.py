@@ -28,6 +28,7 @@ class Step:
         self.admissions: list[Admission] = []
         self.inheritances: list[Inheritance] = []
         self.copies: dict[int, int] = {}
+        self.state_copies: dict[int, int] = {}
         self._chunks: list[int] = []  # the fields of `Chunks`, one chunk after another
         self._tokens: list[int] = []
         self._draft_tokens: list[int] = []
@@ -140,6 +141,7 @@ class Step:
             admissions=self.admissions,
             inheritances=self.inheritances,
             copies=self.copies,
+            state_copies=self.state_copies,
             scorings=self._scorings,
             images=self._images,
             positions=self._positions,

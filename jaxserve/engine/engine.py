@@ -16,9 +16,11 @@ from jaxserve.config import EngineConfig
 from jaxserve.core.commit import commit
 from jaxserve.core.drafts import Drafter
 from jaxserve.core.pages import PagePool
+from jaxserve.core.recurrence import Recurrence
 from jaxserve.core.request import Batch, Request
 from jaxserve.core.sampling import mask_scratch, prepare_sampling
 from jaxserve.core.scheduler import Scheduler
+from jaxserve.core.states import StatePool
 from jaxserve.core.step import Step
 from jaxserve.engine.delivery import Delivery, beam_output
 from jaxserve.engine.intake import Intake, Params
@@ -270,7 +272,7 @@ class Engine:
     def reset_prefix_cache(self, reset_running_requests: bool = False) -> None:
         if reset_running_requests:
             self.between_steps(self.scheduler.forget_pages)
-        self.guarded(lambda: self.scheduler.pool.clear_cache())  # Recovery may replace the pool.
+        self.guarded(self.scheduler.clear_cache)
         self.reset_encoder_cache()
 
     def reset_encoder_cache(self) -> None:
@@ -316,6 +318,10 @@ def _scheduler(geometry: Geometry, prefix_caching: bool) -> Scheduler:
     drafter = None
     if geometry.speculation:
         drafter = Drafter(geometry.speculation.drafts, geometry.max_rows, geometry.step_cost)
+    recurrence = None
+    if geometry.model.is_recurrent:
+        states = StatePool(geometry.max_sequences, geometry.snapshots)
+        recurrence = Recurrence(states, geometry.page_size)
     return Scheduler(
         PagePool(geometry.pages, geometry.page_size),
         geometry.max_sequences,
@@ -323,4 +329,5 @@ def _scheduler(geometry: Geometry, prefix_caching: bool) -> Scheduler:
         prefix_caching,
         geometry.max_loras,
         drafter,
+        recurrence,
     )

@@ -10,6 +10,7 @@ import numpy as np
 from jaxserve.core.plan import Plan
 from jaxserve.ops.attention.sharing import order_rows
 from jaxserve.ops.attention.tiles import Tiling, enumerate_ranges
+from jaxserve.ops.delta.runs import Runs
 from jaxserve.runtime.geometry import Geometry, bucket
 from jaxserve.runtime.programs.inputs import forward_packing, work_spans
 
@@ -69,6 +70,9 @@ class BatchPacker:
         if len(inputs.next_pages):
             following = np.minimum(columns + 1, plan.page_table.shape[1] - 1)
             inputs.next_pages[:total] = plan.page_table[chunk_of, following]
+        if inputs.runs.size:
+            runs = Runs(*inputs.runs[:, : len(offsets)])
+            runs.starts[:] = positions[runs.tokens]
 
         if plan.shifts:
             inputs.positions[:, :total] += _by_chunk(plan, plan.shifts, 0)[chunk_of]
@@ -133,6 +137,9 @@ class BatchPacker:
         for tiling, work in works:
             work[:] = tiling.plan(*rows, self._share_prefixes, chunks.slots[owners])
         self._list_draws(plan, offsets + certain - 1, inputs.draws)
+        if inputs.runs.size:
+            runs = Runs(chunks.slots, offsets, counts, chunks.starts, certain)
+            inputs.runs[:, : len(order)] = np.stack(runs)[:, order]
         batch = Batch(size, template, offsets)
         return _Arrangement(batch, chunk_of, place_in_chunk, place_in_plan, works)
 

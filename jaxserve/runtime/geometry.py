@@ -49,6 +49,7 @@ class Geometry:
     lists_survivors: bool = False  # for `return_sampling_mask`
     lists_experts: bool = False  # for `enable_return_routed_experts`
     speculation: Speculation | None = None
+    snapshots: int = 0  # of recurrent states, for the prefix cache
     pages: int = 0  # the memory plan sets this
 
     @classmethod
@@ -73,6 +74,7 @@ class Geometry:
             options = config.mm_processor_kwargs
             limits = config.limit_mm_per_prompt or {}
             images = ImageConfig.read(checkpoint.folder, model.vision, options, limits)
+        takes_snapshots = model.is_recurrent and config.enable_prefix_caching
         return cls(
             model,
             mesh,
@@ -90,6 +92,7 @@ class Geometry:
             lists_survivors=config.return_sampling_mask,
             lists_experts=config.enable_return_routed_experts,
             speculation=config.speculation,
+            snapshots=max(config.max_num_seqs // 4, 4) if takes_snapshots else 0,
         )
 
     @cached_property
@@ -154,12 +157,25 @@ class Geometry:
     @property
     def page_bytes(self) -> int:
         """One page's keys and values in all layers, and its token ids, on each device."""
-        return sum(cache.page_bytes for cache in self.caches) + 4 * self.page_size
+        return sum(cache.page_bytes for cache in self.paged_caches) + 4 * self.page_size
 
     @cached_property
     def caches(self) -> tuple[CacheSpec, ...]:
         """One for each layer."""
         return self.model.caches(self.page_size, self.dtype, self.mesh.size)
+
+    @property
+    def paged_caches(self) -> list[CacheSpec]:
+        return [cache for cache in self.caches if cache.resumes_anywhere]
+
+    @property
+    def recurrent_caches(self) -> list[CacheSpec]:
+        return [cache for cache in self.caches if not cache.resumes_anywhere]
+
+    @property
+    def state_rows(self) -> int:
+        """Recurrent states: one for each slot, and then the snapshots."""
+        return self.max_sequences + self.snapshots
 
     @cached_property
     def token_buckets(self) -> tuple[int, ...]:
@@ -181,6 +197,11 @@ class Geometry:
     def copy_buckets(self) -> tuple[int, ...]:
         """Sizes of the programs that copy pages and that rank beams."""
         return _up_to((16, 128, 512), self.max_sequences)
+
+    @cached_property
+    def state_copy_buckets(self) -> tuple[int, ...]:
+        """Sizes of the program that copies recurrent states. Padding costs as much as a copy."""
+        return _up_to((1, 4, 16, 64) if self.on_gpu else (4,), self.state_rows)
 
     @cached_property
     def write_buckets(self) -> tuple[int, ...]:

@@ -84,18 +84,22 @@ class Launcher:
 
     def forward(self, plan: Plan) -> Launch:
         """Queues the forward pass, which may read tokens that the host has not seen yet."""
+        geometry = self._geometry
         if plan.admissions:
             self._slots.admit(plan.admissions)
         if plan.inheritances:
             self._inherit(plan.inheritances)
         if plan.copies:
-            self._copy(plan.copies)
+            self._copy("copy", plan.copies, geometry.copy_buckets, geometry.pages)
+        if plan.state_copies:
+            sizes = geometry.state_copy_buckets
+            self._copy("copy_states", plan.state_copies, sizes, geometry.state_rows)
         batch = self._packer.pack(plan)
         if plan.images:
             self.images.gather(plan.images, batch.offsets)
         routed = self._executor.run("forward", batch.size, batch.packed)
         scores = self._score(plan, batch.offsets) if plan.scorings else []
-        launch = Launch(len(plan.draws), self._geometry.max_drafts, scores)
+        launch = Launch(len(plan.draws), geometry.max_drafts, scores)
         if self._experts:
             jax.tree.map(_start_reading, routed)
             launch.record_experts = partial(self._experts.record, plan, routed)
@@ -121,12 +125,12 @@ class Launcher:
         if sampling.rankings:
             launch.rankings = _start_reading(self._rank(sampling.rankings))
 
-    def _copy(self, copies: dict[int, int]) -> None:
-        size = bucket(self._geometry.copy_buckets, len(copies))
+    def _copy(self, program: str, copies: dict[int, int], sizes: tuple[int, ...], end: int) -> None:
+        size = bucket(sizes, len(copies))
         pairs = np.zeros((2, size), np.int32)
-        pairs[1] = self._geometry.pages  # past the end: not written
+        pairs[1] = end  # past the end: not written
         pairs[:, : len(copies)] = list(copies.values()), list(copies)
-        self._executor.run("copy", size, pairs)
+        self._executor.run(program, size, pairs)
 
     def _cut_drafts(self, draws: list[int]) -> None:
         is_cut = np.zeros(self._geometry.row_buckets[-1], np.int32)

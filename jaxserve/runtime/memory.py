@@ -140,6 +140,11 @@ class Planner:
         if features:
             claims[f"encoded images ({geometry.feature_rows} tokens)"] = features
             claims["step buffers"] -= features
+        states = _bytes(buffers["states"])
+        if states:
+            counts = f"{geometry.max_sequences} sequences, {geometry.snapshots} snapshots"
+            claims[f"recurrent states ({counts})"] = states
+            claims["step buffers"] -= states
         factors = _bytes(buffers["factors"])
         if factors:
             claims[f"adapters ({geometry.max_loras} of rank {geometry.max_lora_rank})"] = factors
@@ -192,6 +197,7 @@ def _estimate_workspace(geometry: Geometry) -> int:
         geometry.row_buckets[-1] * (5 * logits_row + 16 * geometry.max_model_len),
         geometry.copy_buckets[-1] * geometry.page_bytes,
         estimate_tower_workspace(geometry),
+        _estimate_recurrent(geometry),
         # A weight on its way in.
         max(model.vocab_size, 2 * widest) * (model.hidden_size * geometry.dtype.itemsize),
     )
@@ -211,8 +217,18 @@ def _estimate_experts(geometry: Geometry, mlp: MLPSpec) -> int:
     return max(tiles + geometry.max_tokens * 8 * hidden * itemsize, 2 * stack)
 
 
+def _estimate_recurrent(geometry: Geometry) -> int:
+    delta = geometry.model.delta_net
+    if delta is None:
+        return 0
+    # A layer's inputs and results in float32, or a copy of its states.
+    width = (sum(delta.qkv_widths) + 2 * delta.value_heads * delta.value_dim) // geometry.mesh.size
+    state = geometry.recurrent_caches[0].page_bytes
+    return max(2 * 4 * width * geometry.max_tokens, state * geometry.state_rows)
+
+
 def _addressable(geometry: Geometry) -> int:
-    return min(cache.max_pages for cache in geometry.caches)
+    return min(cache.max_pages for cache in geometry.paged_caches)
 
 
 def _bytes(shapes: Any) -> int:

@@ -19,9 +19,11 @@ from jaxserve.core.drafts import Drafter
 from jaxserve.core.pages import PagePool
 from jaxserve.core.plan import UNSEEN, Result
 from jaxserve.core.prompt import Prompt, PromptScores
+from jaxserve.core.recurrence import Recurrence
 from jaxserve.core.request import Request
 from jaxserve.core.sampling import mask_scratch, prepare_sampling
 from jaxserve.core.scheduler import Scheduler
+from jaxserve.core.states import StatePool
 from jaxserve.outputs import table_width
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 
@@ -92,7 +94,9 @@ class Slot:
 class FakeDevice:
     """Runs a plan as the real one does: all copies at once, then all writes, then all reads."""
 
-    def __init__(self, pages, page_size, drafts):
+    def __init__(self, pages, page_size, drafts, is_recurrent):
+        self.is_recurrent = is_recurrent
+        self.states = {}  # by row: a salt, a history, and the least length that it can go back to
         self.page_size = page_size
         self.drafts = drafts
         self.slots = {}
@@ -108,6 +112,7 @@ class FakeDevice:
             self.adapters[new.adapter_number] = new.adapter
         self._inherit(plan.inheritances)
         self.cache[list(plan.copies)] = self.cache[list(plan.copies.values())]
+        self.states |= {row: self.states.get(source) for row, source in plan.state_copies.items()}
 
         chunks = list(zip(*(field.tolist() for field in plan.chunks), strict=True))
         assert len({slot for slot, *_ in chunks}) == len(chunks), "two chunks in one slot"
@@ -132,6 +137,8 @@ class FakeDevice:
                     written.add((page, offset))
                     self.cache[page, offset] = slot.salt, history[:]
             histories.append(history)
+            if self.is_recurrent:
+                self._recur(number, history, start, stop - plan.drafts[len(histories) - 1])
 
         for chunk, (number, _, stop, _) in enumerate(chunks):
             pages, history = plan.page_table[chunk], histories[chunk]
@@ -180,6 +187,14 @@ class FakeDevice:
         if sampling.rankings:
             result.rankings = np.concatenate([self._rank(*search) for search in sampling.rankings])
 
+    def _recur(self, number, history, start, certain):
+        salt = self.slots[number].salt
+        if start:
+            stamp, held, least = self.states[number]
+            assert (stamp, held[:start]) == (salt, history[:start]), "it took another's state"
+            assert start >= least, "the state cannot go back so far"
+        self.states[number] = salt, history, certain - certain % self.page_size
+
     def _entry(self, slot, position):
         return self.cache[slot.table[position // self.page_size], position % self.page_size]
 
@@ -200,10 +215,12 @@ class FakeDevice:
 
     def _inherit(self, inheritances):
         tables = {number: dict(slot.table) for number, slot in self.slots.items()}
-        before = self.cache.copy()
+        before, states = self.cache.copy(), dict(self.states)
         for number, parent, length in inheritances:
             slot = self.slots[number]
-            inherited = tables[slot.parent if parent == UNSEEN else parent]
+            parent = slot.parent if parent == UNSEEN else parent
+            inherited = tables[parent]
+            self.states[number] = states.get(parent)
             full, offset = divmod(length, self.page_size)
             slot.table |= {column: inherited[column] for column in range(full)}
             if offset:
@@ -212,12 +229,23 @@ class FakeDevice:
 
 class FakeEngine:
     def __init__(
-        self, pages=64, page_size=4, max_sequences=64, sizes=(64,), caching=True, drafts=0
+        self,
+        pages=64,
+        page_size=4,
+        max_sequences=64,
+        sizes=(64,),
+        caching=True,
+        drafts=0,
+        snapshots=None,
     ):
-        pool = PagePool(pages, page_size)
+        """With a number of `snapshots`, the model is recurrent."""
+        pool, recurrence = PagePool(pages, page_size), None
+        if snapshots is not None:
+            recurrence = Recurrence(StatePool(max_sequences, snapshots * caching), page_size)
         drafter = Drafter(drafts, max_sequences + 6, step_cost=100) if drafts else None
-        self.scheduler = Scheduler(pool, max_sequences, sizes, caching, 2, drafter)
-        self.device, self.in_flight = FakeDevice(pages, page_size, drafts), None
+        self.scheduler = Scheduler(pool, max_sequences, sizes, caching, 2, drafter, recurrence)
+        self.device = FakeDevice(pages, page_size, drafts, recurrence is not None)
+        self.in_flight = None
         self.ids = itertools.count()
 
     def prompt(self, tokens, top=None, salt=""):

@@ -32,12 +32,13 @@ class Machine(RuleBasedStateMachine):
         caching=st.sampled_from([True, True, False]),
         large=st.sampled_from([1, 2, 64]),
         drafts=st.sampled_from([0, 1, 3]),
+        snapshots=st.sampled_from([None, None, 1, 4]),
     )
-    def start(self, page_size, tokens, max_sequences, budget, caching, large, drafts):
+    def start(self, page_size, tokens, max_sequences, budget, caching, large, drafts, snapshots):
         self.patch = mock.patch("jaxserve.core.scheduler.LARGE_BATCH", large)
         self.patch.start()
         self.engine = fake.FakeEngine(
-            tokens // page_size, page_size, max_sequences, (budget,), caching, drafts
+            tokens // page_size, page_size, max_sequences, (budget,), caching, drafts, snapshots
         )
         self.scheduler, self.capacity, self.live = self.engine.scheduler, tokens, []
 
@@ -101,8 +102,9 @@ class Machine(RuleBasedStateMachine):
         if wipe:
             self.scheduler.forget_pages()
             self.engine.device.cache[:] = None
+            self.engine.device.states.clear()
         else:
-            self.scheduler.pool.clear_cache()
+            self.scheduler.clear_cache()
 
     @invariant()
     def all_is_accounted_for(self):

@@ -13,7 +13,7 @@ from jaxserve.ops.sampling import beams
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.programs.inputs import Packing, RankInputs, rank_packing
 from jaxserve.runtime.programs.program import Program
-from jaxserve.runtime.programs.slots import copy
+from jaxserve.runtime.programs.slots import copy, copy_states
 from jaxserve.runtime.programs.state import ints
 
 
@@ -34,7 +34,7 @@ def beam_programs(geometry: Geometry, stop_ids: int) -> Iterator[Program]:
             partial(inherit, geometry),
             inputs=(ints(3, size),),
             reads=("parents",),
-            updates=("kv", "history", "page_table"),
+            updates=("kv", "history", "page_table", "states"),
         )
 
 
@@ -60,11 +60,12 @@ def inherit(
     caches: list[Cache],
     history: Array,
     page_table: Array,
+    states: list[Cache],
     inheritances: Array,
-) -> tuple[list[Cache], Array, Array, None]:
+) -> tuple[list[Cache], Array, Array, list[Cache], None]:
     """Gives each beam its parent's full pages, for [3, beams] of slot, parent and length.
 
-    The page still being filled stays its own, and gets a copy of the parent's.
+    The page still being filled stays its own, and gets a copy of the parent's. So does its state.
     """
     slots, known_parents, lengths = inheritances
     parents = jnp.where(known_parents < 0, jnp.take(parents, slots, mode="clip"), known_parents)
@@ -80,4 +81,8 @@ def inherit(
     sources = jnp.where(must_copy, inherited[beam, full], 0)
     targets = jnp.where(must_copy, own[beam, full], geometry.pages)
     caches, history, _ = copy(caches, history, jnp.stack([sources, targets]))
-    return caches, history, page_table, None
+
+    takes_state = (parents != slots) & (slots < geometry.max_sequences)
+    targets = jnp.where(takes_state, slots, geometry.state_rows)
+    states, _ = copy_states(states, jnp.stack([parents, targets]))
+    return caches, history, page_table, states, None

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 from jax import Array
 
+from jaxserve.ops.delta.runs import Runs
 from jaxserve.ops.sampling import drafts as guessing
 from jaxserve.ops.sampling.drafts import LOOKBACK, NO_DRAFT, Verdict
 from jaxserve.runtime.geometry import Geometry
@@ -48,6 +49,9 @@ def catch_up(geometry: Geometry, batch: ForwardInputs, drafts: Array) -> Forward
     for attention, span in zip(geometry.attentions(size), work_spans(geometry, size), strict=True):
         work = work.at[span].set(attention.tiling.advanced(work[span], steps))
 
+    runs = Runs(*batch.runs)
+    runs = runs._replace(starts=runs.starts + jnp.where(runs.counts > 0, steps[runs.tokens], 0))
+
     hidden_rows, slots, positions, has_draft = batch.draws
     positions += steps[hidden_rows]
     expected = jnp.where(has_draft > 0, jnp.take(tokens, hidden_rows + 1, mode="clip"), NO_DRAFT)
@@ -57,6 +61,7 @@ def catch_up(geometry: Geometry, batch: ForwardInputs, drafts: Array) -> Forward
         cache_indices=pages * geometry.page_size + offsets,
         positions=batch.positions + steps,
         work=work,
+        runs=jnp.stack(runs),
         draws=jnp.stack([hidden_rows, slots, positions, expected]),
     )
 

@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from jaxserve.ops.delta.runs import Runs
 from jaxserve.runtime.geometry import Geometry
 
 Fields = TypeVar("Fields", bound=tuple[Any, ...])
@@ -45,10 +46,12 @@ class ForwardInputs(NamedTuple):
     positions: Any  # [axes, tokens], for the rotary embedding
     is_image: Any  # [tokens], or empty for a text model
     work: Any  # attention's tiles, in the parts that `work_spans` gives
+    runs: Any  # [fields of `Runs`, chunks], or empty with no recurrent layer
     draws: Any  # as in `State`, but for saying only whether a draft follows
 
 
 def forward_packing(geometry: Geometry, tokens: int) -> Packing[ForwardInputs]:
+    runs = min(tokens, geometry.max_sequences) if geometry.model.is_recurrent else 0
     shapes = ForwardInputs(
         tokens=(tokens,),
         slots=(tokens,),
@@ -58,6 +61,7 @@ def forward_packing(geometry: Geometry, tokens: int) -> Packing[ForwardInputs]:
         positions=(geometry.model.position_axes, tokens),
         is_image=(tokens if geometry.model.vision else 0,),
         work=(work_spans(geometry, tokens)[-1].stop,),
+        runs=(len(Runs._fields), runs),
         draws=draws_shape(geometry),
     )
     return Packing(shapes)

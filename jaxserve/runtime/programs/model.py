@@ -13,6 +13,8 @@ from jax import Array, lax
 from jaxserve.models.context import Cache, Context, ImageFeatures
 from jaxserve.models.weights.adapter_layout import AdapterLayout
 from jaxserve.ops.attention.paged import PagedAttention
+from jaxserve.ops.delta.runs import Runs
+from jaxserve.ops.delta.stateful import StatefulDelta
 from jaxserve.ops.sampling.logits import Logits
 from jaxserve.ops.sampling.logprobs import logprob_table, scan_rows
 from jaxserve.runtime.geometry import Geometry
@@ -38,7 +40,7 @@ def model_programs(geometry: Geometry, layout: AdapterLayout) -> Iterator[Progra
             partial(forward, geometry, layout, size),
             inputs=(forward_packing(geometry, size).shape,),
             reads=("weights", "factors", "slot_adapters", "latest", "drafts", "deepstack"),
-            updates=("kv", "history", "page_table", "hidden", "draws", "hidden_adapters"),
+            updates=("kv", "states", "history", "page_table", "hidden", "draws", "hidden_adapters"),
         )
     for size in geometry.score_buckets:
         for top in {min(1, geometry.max_logprobs), geometry.max_logprobs}:
@@ -61,14 +63,15 @@ def forward(
     latest: Array,
     drafts: Array | None,
     deepstack: list[Array],
-    caches: list[Cache],
+    kv: list[Cache],
+    states: list[Cache],
     history: Array,
     page_table: Array,
     hidden: Array,
     draws: Array,
     hidden_adapters: Array | None,
     packed: Array,
-) -> tuple[list[Cache], Array, Array, Array, Array, Array | None, Routed | None]:
+) -> tuple[list[Cache], list[Cache], Array, Array, Array, Array, Array | None, Routed | None]:
     """Runs `size` tokens through the model, into the pages and the first rows of `hidden`."""
     model = layout.bind(weights, factors)
     batch = forward_packing(geometry, size).unpack(packed)
@@ -93,7 +96,15 @@ def forward(
     if geometry.model.vision:
         added = [features[:size] for features in deepstack]
         context = replace(context, images=ImageFeatures(hidden[:size], batch.is_image > 0, added))
+    if states:
+        recur = StatefulDelta(geometry.backend, geometry.page_size, Runs(*batch.runs))
+        context = replace(context, recur=recur)
+    is_paged = [cache.resumes_anywhere for cache in geometry.caches]
+    by_kind = {True: iter(kv), False: iter(states)}
+    caches = [next(by_kind[paged]) for paged in is_paged]
     x, caches, routed = model.trunk(model.embed(tokens, context), caches, context)
+    kv = [cache for cache, paged in zip(caches, is_paged, strict=True) if paged]
+    states = [cache for cache, paged in zip(caches, is_paged, strict=True) if not paged]
 
     # Not `.at[:size]`, which crashes jaxlib 0.11's partitioner when that is all of `hidden`.
     hidden = lax.dynamic_update_slice(hidden, x, (0, 0))
@@ -105,7 +116,7 @@ def forward(
     listed = None
     if geometry.lists_experts:
         listed = Routed(batch.cache_indices, _by_token(routed, len(caches)))
-    return caches, history, page_table, hidden, draws, hidden_adapters, listed
+    return kv, states, history, page_table, hidden, draws, hidden_adapters, listed
 
 
 def _by_token(routed: dict[int, Array], layers: int) -> Array:

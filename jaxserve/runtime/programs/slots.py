@@ -1,11 +1,11 @@
-"""The programs that write slots and copy pages."""
+"""The programs that write slots and copy pages and recurrent states."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 import jax
-from jax import Array
+from jax import Array, lax
 
 from jaxserve.models.context import Cache
 from jaxserve.ops.attention import kv
@@ -29,6 +29,8 @@ def slot_programs(geometry: Geometry, state: State) -> Iterator[Program]:
             yield Program(name, size, write_rows, (ints(size, width),), updates=tables)
     for size in geometry.copy_buckets:
         yield Program("copy", size, copy, (ints(2, size),), updates=("kv", "history"))
+    for size in geometry.state_copy_buckets if state.states else ():
+        yield Program("copy_states", size, copy_states, (ints(2, size),), updates=("states",))
 
 
 def write_rows(*arguments: Array) -> tuple[Array | None, ...]:
@@ -50,6 +52,17 @@ def copy(caches: list[Cache], history: Array, pairs: Array) -> tuple[list[Cache]
     history = history.at[targets].set(history[sources], mode="drop")
     caches = jax.tree.map(lambda pages: _copy_layer(pages, sources, targets), caches)
     return caches, history, None
+
+
+def copy_states(states: list[Cache], pairs: Array) -> tuple[list[Cache], None]:
+    """Like `copy`, for rows of recurrent state."""
+    copied = []
+    for layer in states:
+        layer = tuple(_copy_layer(buffer, *pairs) for buffer in layer)
+        # One layer at a time, or XLA might hold the rows of all layers at once.
+        layer, pairs = lax.optimization_barrier((layer, pairs))
+        copied.append(layer)
+    return copied, None
 
 
 _copy_layer = jax.jit(kv.copy)  # traced once for all layers

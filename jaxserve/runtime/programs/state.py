@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 from jaxserve.models.sharding import split
-from jaxserve.models.spec import BufferSpec
+from jaxserve.models.spec import BufferSpec, CacheSpec
 from jaxserve.models.weights.adapter_layout import AdapterLayout
 from jaxserve.ops.sampling.filters import SHORTLIST
 from jaxserve.ops.sampling.pipeline import Options
@@ -27,10 +27,11 @@ class State(NamedTuple):
     factors: list[ShapeDtypeStruct]  # of unmerged LoRA adapters, divided like the weights
 
     # By page.
-    kv: list[tuple[ShapeDtypeStruct, ...]]  # one cache a layer
+    kv: list[tuple[ShapeDtypeStruct, ...]]  # a cache for each layer that has attention
     history: ShapeDtypeStruct  # token ids, paged like keys, so that penalties follow every fork
 
     # By slot.
+    states: list[tuple[ShapeDtypeStruct, ...]]  # for each recurrent layer; snapshots follow
     page_table: ShapeDtypeStruct
     options: ShapeDtypeStruct  # the fields of `Options`, with floats as their bits
     banned: ShapeDtypeStruct  # a bit for each token
@@ -55,9 +56,12 @@ def state_shapes(geometry: Geometry, layout: AdapterLayout) -> State:
     mesh = geometry.mesh
     slots = geometry.max_sequences
 
-    def cache(buffer: BufferSpec) -> ShapeDtypeStruct:
-        shape = buffer.shape(geometry.pages, mesh.size)
-        return ShapeDtypeStruct(shape, buffer.dtype, sharding=split(mesh, buffer.shard_axis))
+    def buffer(spec: BufferSpec, rows: int) -> ShapeDtypeStruct:
+        shape = spec.shape(rows, mesh.size)
+        return ShapeDtypeStruct(shape, spec.dtype, sharding=split(mesh, spec.shard_axis))
+
+    def caches(layers: list[CacheSpec], rows: int) -> list[tuple[ShapeDtypeStruct, ...]]:
+        return [tuple(buffer(spec, rows) for spec in layer.buffers) for layer in layers]
 
     def activations(rows: int, parts: int = 1) -> ShapeDtypeStruct:
         return ShapeDtypeStruct((rows, parts * geometry.model.hidden_size), geometry.dtype)
@@ -68,8 +72,9 @@ def state_shapes(geometry: Geometry, layout: AdapterLayout) -> State:
     return State(
         weights=layout.blueprint.shapes,
         factors=layout.shapes,
-        kv=[tuple(map(cache, layer.buffers)) for layer in geometry.caches],
+        kv=caches(geometry.paged_caches, geometry.pages),
         history=ints(geometry.pages, geometry.page_size),
+        states=caches(geometry.recurrent_caches, geometry.state_rows),
         page_table=ints(slots, geometry.table_width),
         options=ints(slots, len(Options._fields)),
         banned=ints(slots, geometry.mask_words),
