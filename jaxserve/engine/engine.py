@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-import numpy as np
-
 from jaxserve.config import EngineConfig
 from jaxserve.core.commit import commit
 from jaxserve.core.drafts import Drafter
@@ -31,6 +29,7 @@ from jaxserve.engine.updates import Adapter, Updates, Weights
 from jaxserve.files import local_path
 from jaxserve.models.weights import hub, orbax_format
 from jaxserve.models.weights.checkpoint import Checkpoint
+from jaxserve.models.weights.summary import describe_quantization
 from jaxserve.outputs import BeamSearchOutput, RequestOutput, Stats
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.launcher import Launch
@@ -110,6 +109,8 @@ class Engine:
             geometry.kernel,
             geometry.pages * geometry.page_size,
         )
+        if geometry.model.quantization:
+            log.info("%s", describe_quantization(self.runner.blueprint, geometry.backend))
 
     # Requests in
 
@@ -293,8 +294,8 @@ class Engine:
     def merge_lora(self, adapter: Adapter, config: Any) -> int:
         return self.updates.merge_lora(adapter, config)
 
-    def read_weights(self) -> dict[str, np.ndarray]:
-        return self.updates.read_weights()
+    def read_weights(self, as_stored: bool = False) -> dict[str, Any]:
+        return self.updates.read_weights(as_stored)
 
     def settings_files(self) -> dict[str, bytes]:
         return self.checkpoint.settings(self.config.tokenizer, self.config.tokenizer_revision)
@@ -303,7 +304,7 @@ class Engine:
         folder = local_path("path", path)
         files = self.settings_files()
         orbax_format.check_target(folder, files["config.json"])
-        orbax_format.save(folder, files, self.read_weights())
+        orbax_format.save(folder, files, self.read_weights(as_stored=True))
 
     def close(self) -> None:
         self.readiness.dead = True

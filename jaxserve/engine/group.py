@@ -96,15 +96,15 @@ class GroupEngine(Engine):
         with deadline(self.config, "the group to merge an adapter"):
             return super().merge_lora(adapter, config)
 
-    def read_weights(self) -> dict[str, np.ndarray]:
+    def read_weights(self, as_stored: bool = False) -> dict[str, Any]:
         self._check_call("get_weights")
         with deadline(self.config, "the group to gather the weights"):
-            return super().read_weights()
+            return super().read_weights(as_stored)
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """The first rank writes, and tells the others whether it could."""
         folder = local_path("path", path)
-        weights = self.read_weights()
+        weights = self.read_weights(as_stored=True)
         failure = None
         if self.mesh.devices[0].process_index == jax.process_index():
             try:
