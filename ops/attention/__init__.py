@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxserve.ops.attention import kv
 from jaxserve.ops.attention.qkv import QKV
+from jaxserve.ops.attention.segments import ExactWindowTiling
 from jaxserve.ops.attention.sharing import order_rows
 from jaxserve.ops.attention.tiles import BLOCK, Tiling
 from jaxserve.ops.attention.window import WindowTiling
@@ -38,14 +39,16 @@ class Attention:
     @cached_property
     def _module(self) -> ModuleType:
         # On demand, because importing Pallas is slow and a CPU never needs it.
-        return importlib.import_module(f"{__name__}.{self.kernel}")
+        return importlib.import_module(f"{__name__}.{self.kernel}{'_exact' * self.exact}")
 
     @cached_property
     def tiling(self) -> Tiling:
         tiling = self._module.tiling(
             self.tokens, self.rows, self.page_size, self.kv_heads, self.group, self.head_dim
         )
-        return tiling if self.window is None else WindowTiling.of(tiling, self.window)
+        if self.window is None:
+            return tiling
+        return (ExactWindowTiling if self.exact else WindowTiling).of(tiling, self.window)
 
     @property
     def work_size(self) -> int:
@@ -69,8 +72,8 @@ class Attention:
         if self.kernel == "hopper":
             from jaxserve.ops.attention.hopper_write import rotate_and_write
 
-            return rotate_and_write(qkv, pages, cache_indices, work)
-        q, k, v = qkv.split()
+            return rotate_and_write(qkv, pages, cache_indices, work, self.exact)
+        q, k, v = qkv.split(self.exact)
         return q, kv.write(pages, k, v, cache_indices)
 
     def __call__(

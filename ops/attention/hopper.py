@@ -7,6 +7,7 @@ one computes while the other waits.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +29,8 @@ PANEL = 128  # Columns of a staging buffer. Wider rows would meet in the same me
 KEYS, VALUES = 0, 1
 MATRIX = plgpu.Layout.WGMMA
 COLUMN = plgpu.Layout.WGMMA.reduce(1)
+
+Softmax = tuple[jax.Array, jax.Array, jax.Array]  # the output, peak and total so far
 
 
 def tiling(
@@ -61,15 +64,41 @@ def attend(
 ) -> jax.Array:
     """Run the tiles of `work` on q [tokens, kv_heads, group, head_dim]."""
     tokens, kv_heads, group, head_dim = q.shape
+    # The merge reads heads in fours, so it needs as many rows to spare.
+    partial_rows = tiling.parts * tiling.rows * kv_heads * group + WARPS
+    outputs = [
+        jax.ShapeDtypeStruct((partial_rows, head_dim), q.dtype),
+        jax.ShapeDtypeStruct((kv_heads, tiling.capacity * tiling.height), jnp.float32),
+    ]
+    if tokens > tiling.rows:
+        outputs.append(jax.ShapeDtypeStruct((tokens * kv_heads * group, head_dim), q.dtype))
+    partial, log_weights, *direct = run_tiles(
+        tiling, _Refs, _run_tile, (q, pages, table, work), outputs
+    )
+    merged = hopper_merge.merge(tiling, partial, log_weights, work)
+    return overlay(merged, direct[0].reshape(q.shape)) if direct else merged
+
+
+def run_tiles(
+    tiling: Tiling,
+    name_refs: Callable[..., Any],  # given the inputs and then the outputs
+    run_tile: Callable[..., None],  # as `_run_tile`
+    inputs: tuple[jax.Array, ...],  # q, pages, table and work
+    outputs: list[jax.ShapeDtypeStruct],
+    **more_scratch: Any,
+) -> list[jax.Array]:
+    """The kernel that shares out the tiles among its thread blocks."""
+    q, pages, table, work = inputs
+    tokens, kv_heads, group, head_dim = q.shape
     height = tiling.height
     workers = min(tiling.capacity - 1, WAVES * tiling.spread)
 
     def paged_attention(*arrays: Any, **scratch: Any) -> None:
-        refs = _Refs(*arrays)
+        refs = name_refs(*arrays)
         worker, head = _divmod(lax.axis_index("block"), kv_heads)
 
         def run(index: jax.Array) -> jax.Array:
-            _run_tile(tiling, refs, Tile.read(refs.work, index), index, head, **scratch)
+            run_tile(tiling, refs, Tile.read(refs.work, index), index, head, **scratch)
             return lax.min(index + workers, tiling.capacity - 1)
 
         lax.while_loop(lambda index: Tile.read(refs.work, index).tokens > 0, run, worker)
@@ -78,17 +107,9 @@ def attend(
         transforms = plgpu.TilingTransform((rows_together, 64)), plgpu.SwizzleTransform(128)
         return plgpu.SMEM(shape, q.dtype, transforms=transforms)
 
-    # The merge reads heads in fours, so it needs as many rows to spare.
-    partial_rows = tiling.parts * tiling.rows * kv_heads * group + WARPS
-    outputs = [
-        jax.ShapeDtypeStruct((partial_rows, head_dim), q.dtype),
-        jax.ShapeDtypeStruct((kv_heads, tiling.capacity * height), jnp.float32),
-    ]
-    if tokens > tiling.rows:
-        outputs.append(jax.ShapeDtypeStruct((tokens * kv_heads * group, head_dim), q.dtype))
-    staging = [shared((height, min(head_dim, PANEL)), 1) for _ in _panels(head_dim)]
+    staging = [shared((height, min(head_dim, PANEL)), 1) for _ in spans(head_dim)]
     by_head = q.swapaxes(0, 1).reshape(kv_heads, tokens * group, head_dim)
-    partial, log_weights, *direct = plgpu.kernel(
+    return plgpu.kernel(
         paged_attention,
         out_type=outputs,
         scratch_types={
@@ -99,6 +120,7 @@ def attend(
             "block_ready": plgpu.Barrier(
                 num_arrivals=BLOCK // tiling.page_size, num_barriers=2 * STAGES
             ),
+            **more_scratch,
         },
         grid=(workers * kv_heads,),
         grid_names=("block",),
@@ -108,25 +130,53 @@ def attend(
             reduction_scratch_bytes=0,
         ),
     )(by_head, pages.reshape(-1, tiling.page_size, head_dim), table, work)
-    merged = hopper_merge.merge(tiling, partial, log_weights, work)
-    return overlay(merged, direct[0].reshape(q.shape)) if direct else merged
 
 
 def _run_tile(
+    tiling: Tiling, refs: _Refs, tile: Tile, index: jax.Array, head: jax.Array, **scratch: Any
+) -> None:
+    height = tiling.height
+    head_dim = refs.q.shape[2]
+    panels = list(zip(scratch["queries"][0], spans(head_dim), strict=True))
+    steps, add_block = start_tile(tiling, refs, tile, head, **scratch)
+    output, peak, total = lax.fori_loop(0, steps, add_block, no_keys(height, head_dim))
+    total = jnp.maximum(total, 1e-9)  # It is zero for a query that saw none of these keys.
+    output = (output * across(1 / total, output)).astype(refs.q.dtype)
+    for panel, columns in panels:
+        panel[...] = output[:, columns]
+    plgpu.commit_smem()
+    pl.loop(0, tile.tokens)(functools.partial(_store_token, tiling, refs, tile, head, panels))
+    log_weight = peak + jnp.log(total) * math.log2(math.e)
+    refs.log_weights[head, pl.ds(index * height, height)] = log_weight
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def no_keys(height: int, head_dim: int) -> Softmax:
+    return (
+        plgpu.layout_cast(jnp.zeros((height, head_dim), jnp.float32), MATRIX),
+        plgpu.layout_cast(jnp.full((height,), MASKED, jnp.float32), COLUMN),
+        plgpu.layout_cast(jnp.zeros((height,), jnp.float32), COLUMN),
+    )
+
+
+def start_tile(
     tiling: Tiling,
-    refs: _Refs,
+    refs: Any,  # with q, pages, table and work, as in `_Refs`
     tile: Tile,
-    index: jax.Array,
     head: jax.Array,
     *,
     queries: Any,
     blocks: Any,
     queries_ready: Any,
     block_ready: Any,
-) -> None:
+) -> tuple[jax.Array, Callable[[jax.Array, Softmax], Softmax]]:
+    """Fetches the queries and the first blocks.
+
+    Gives the number of blocks, and the function to call for each in turn.
+    """
     staging, q = queries
     kv_heads, _, head_dim = refs.q.shape
-    panels = list(zip(staging, _panels(head_dim), strict=True))
+    panels = list(zip(staging, spans(head_dim), strict=True))
     group = tiling.group
     height = tiling.height
     page_size = tiling.page_size
@@ -153,7 +203,7 @@ def _run_tile(
             target = blocks.at[buffer, pl.ds(i * page_size, page_size)]
             plgpu.copy_gmem_to_smem(refs.pages.at[page + kind], target, block_ready.at[buffer])
 
-    def add_block(step: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def add_block(step: jax.Array, carry: Softmax) -> Softmax:
         output, peak, total = carry
         first_key = tile.start + step * BLOCK
         ahead = step + STAGES
@@ -169,7 +219,7 @@ def _run_tile(
             query = lax.div(plgpu.broadcasted_iota(jnp.int32, (height,), 0, layout=COLUMN), group)
             last_seen = jnp.minimum(tile.position + query, tile.stop - 1) - first_key
             key = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=MATRIX)
-            return jnp.where(key <= _across(last_seen, scores), scores, -jnp.inf)
+            return jnp.where(key <= across(last_seen, scores), scores, -jnp.inf)
 
         plgpu.barrier_wait(block_ready.at[keys])
         scores = pl.run_scoped(query_times_keys, plgpu.ACC((height, BLOCK), jnp.float32))
@@ -178,14 +228,14 @@ def _run_tile(
         scores = lax.cond(first_key + BLOCK > seen_by_all, hide_later_keys, lambda s: s, scores)
         if first_seen is not None:
             key = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=MATRIX)
-            scores = jnp.where(key >= _across(first_seen - first_key, scores), scores, -jnp.inf)
+            scores = jnp.where(key >= across(first_seen - first_key, scores), scores, -jnp.inf)
 
         new_peak = jnp.maximum(peak, scores.max(axis=1) * scale)
         decay = jnp.exp2(peak - new_peak)
-        weights = jnp.exp2(scores * scale - _across(new_peak, scores))
+        weights = jnp.exp2(scores * scale - across(new_peak, scores))
         total = total * decay + weights.sum(axis=1)
         weights = weights.astype(q.dtype)
-        output *= _across(decay, output)
+        output *= across(decay, output)
 
         plgpu.barrier_wait(block_ready.at[values])
         pl.when(first_key + BLOCK > tile.stop)(
@@ -207,26 +257,11 @@ def _run_tile(
 
     plgpu.barrier_wait(queries_ready)
     staged = [panel[...] for panel in staging]  # All are read first, since q takes their place.
-    for part, columns in zip(staged, _panels(head_dim), strict=True):
+    for part, columns in zip(staged, spans(head_dim), strict=True):
         target = q if head_dim <= PANEL else q.at[:, columns]
         target[...] = part
     plgpu.commit_smem()
-
-    empty = (
-        plgpu.layout_cast(jnp.zeros((height, head_dim), jnp.float32), MATRIX),
-        plgpu.layout_cast(jnp.full((height,), MASKED, jnp.float32), COLUMN),
-        plgpu.layout_cast(jnp.zeros((height,), jnp.float32), COLUMN),
-    )
-    output, peak, total = lax.fori_loop(0, steps, add_block, empty)
-    total = jnp.maximum(total, 1e-9)  # It is zero for a query that saw none of these keys.
-    output = (output * _across(1 / total, output)).astype(q.dtype)
-    for panel, columns in panels:
-        panel[...] = output[:, columns]
-    plgpu.commit_smem()
-    pl.loop(0, tile.tokens)(functools.partial(_store_token, tiling, refs, tile, head, panels))
-    log_weight = peak + jnp.log(total) * math.log2(math.e)
-    refs.log_weights[head, pl.ds(index * height, height)] = log_weight
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    return steps, add_block
 
 
 def _store_token(
@@ -253,19 +288,20 @@ def _store_token(
         pl.when(token >= tiling.rows)(lambda: store(refs.direct, token))
 
 
-def _panels(head_dim: int) -> list[slice]:
-    return [slice(start, min(start + PANEL, head_dim)) for start in range(0, head_dim, PANEL)]
+def spans(head_dim: int, panel: int = PANEL) -> list[slice]:
+    """The columns of each staging buffer."""
+    return [slice(start, min(start + panel, head_dim)) for start in range(0, head_dim, panel)]
 
 
 def _clear_tail(values: Any, keep: jax.Array) -> None:
     """Zero values [BLOCK, head_dim] from row `keep` on: a weight of zero does not cancel a NaN."""
     block = values[...]
     key = plgpu.broadcasted_iota(jnp.int32, (BLOCK,), 0, layout=COLUMN)
-    values[...] = jnp.where(_across(key, block) < keep, block, jnp.zeros((), block.dtype))
+    values[...] = jnp.where(across(key, block) < keep, block, jnp.zeros((), block.dtype))
     plgpu.commit_smem()
 
 
-def _across(column: jax.Array, like: jax.Array) -> jax.Array:
+def across(column: jax.Array, like: jax.Array) -> jax.Array:
     return spread(column, like.shape, 0, MATRIX)
 
 

@@ -16,17 +16,19 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve.ops.attention.qkv import QKV
+from jaxserve.ops.exact.xla import shortened
 from jaxserve.ops.mosaic import WARPS, load, row_for_each_warp, spread, store
 
 PREFETCHED = 256  # Elements of `work` for each thread block: the most that one copy can take.
 
 
 def rotate_and_write(
-    qkv: QKV, pages: jax.Array, cache_indices: jax.Array, work: jax.Array
+    qkv: QKV, pages: jax.Array, cache_indices: jax.Array, work: jax.Array, exact: bool = False
 ) -> tuple[jax.Array, jax.Array]:
     """As `QKV.split` and then `kv.write`: q [tokens, kv_heads, group, head_dim], and the pages.
 
     It also brings attention's `work` back into the L2 cache, from which the weights evicted it.
+    If `exact`, the rotation multiplies numbers so short that no product is rounded.
     """
     page_count, kv_heads, _, page_size, head_dim = pages.shape
     tokens, _, heads, _ = qkv.fused.shape
@@ -40,11 +42,12 @@ def rotate_and_write(
         widths = [(0, -tokens % height)] + [(0, 0)] * (array.ndim - 1)
         return jnp.pad(array, widths, constant_values=value)
 
+    rotation = shortened(qkv.rotation, qkv.fused.dtype) if exact else qkv.rotation
     operands = {
         # Padding would cost a kernel in each layer, so every warp reads a single token.
         "fused": qkv.fused if tokens == 1 else padded(qkv.fused),
-        "cos": padded(qkv.rotation.cos),
-        "sin": padded(qkv.rotation.sin),
+        "cos": padded(rotation.cos),
+        "sin": padded(rotation.sin),
         "cache_indices": padded(cache_indices, page_count * page_size),
         "work": work,
     }
@@ -104,6 +107,8 @@ def rotate_and_write(
             factor = spread(lax.rsqrt(mean_square + qkv.q_norm.eps), low.shape, 0, matrix)
             low = low * factor * read_scale(halves[0])
             high = high * factor * read_scale(halves[1])
+            if exact:
+                low, high = (x.astype(qkv.fused.dtype).astype(jnp.float32) for x in (low, high))
         rotated = [low * cos - high * sin, high * cos + low * sin]
         for span, query_or_key, value in zip(halves, rotated, plain, strict=True):
             result = jnp.where(head <= group, query_or_key, value)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 
+from jaxserve.ops.exact import xla
 from jaxserve.ops.norm import Norm, rms_norm
 from jaxserve.ops.rope import Rotation, rotate
 
@@ -16,13 +17,14 @@ class QKV(NamedTuple):
     q_norm: Norm | None = None
     k_norm: Norm | None = None
 
-    def split(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def split(self, exact: bool = False) -> tuple[jax.Array, jax.Array, jax.Array]:
         """q [tokens, kv_heads, group, head_dim], and k and v [tokens, kv_heads, head_dim]."""
         q = self.fused[:, :, :-2]
         k = self.fused[:, :, -2]
         v = self.fused[:, :, -1]
+        norm, turn = (xla.rms_norm, xla.rotate) if exact else (rms_norm, rotate)
         if self.q_norm is not None:
-            q = rms_norm(q, self.q_norm)
+            q = norm(q, self.q_norm)
         if self.k_norm is not None:
-            k = rms_norm(k, self.k_norm)
-        return rotate(q, self.rotation), rotate(k, self.rotation), v
+            k = norm(k, self.k_norm)
+        return turn(q, self.rotation), turn(k, self.rotation), v

@@ -78,8 +78,12 @@ class Tiling:
         return self.capacity * FIELDS
 
     @property
+    def sources_end(self) -> int:
+        return self.sources_offset + self.parts * self.rows
+
+    @property
     def work_size(self) -> int:
-        return self.sources_offset + self.parts * self.rows + 1
+        return self.sources_end + 1
 
     def unpack(self, work: Any) -> Work:
         """Views of work [work_size]."""
@@ -101,7 +105,7 @@ class Tiling:
         `slots` [n] says where each row's pages are in the device's table, if not in this order.
         """
         work = np.zeros(self.work_size, np.int32)
-        listed, sources, parts_used = self.unpack(work)
+        listed, sources, _ = self.unpack(work)
         sources[:] = -1
         if len(starts) == 0:
             return work
@@ -114,14 +118,7 @@ class Tiling:
         tile = Tile(*tiles)
         tiles = tiles.take((tile.start - tile.stop).argsort(kind="stable"), axis=1)
         listed[: tiles.shape[1]] = tiles.T
-
-        tile = Tile(*tiles)
-        index, place = enumerate_ranges(
-            np.minimum(tile.tokens, np.maximum(self.rows - tile.token, 0))
-        )
-        first_row = index * self.height + place * self.group
-        sources[tile.part[index], tile.token[index] + place] = first_row
-        parts_used[:] = tile.part.max() + 1
+        self._list_sources(Tile(*tiles), work)
         return work
 
     def advanced(self, work: Any, steps: Any) -> Any:
@@ -141,6 +138,18 @@ class Tiling:
     def _moved(self, steps: Any) -> list[tuple[slice, Any]]:
         """What `advanced` adds to the parts of the work that a subclass brings."""
         return []
+
+    def _list_sources(self, tile: Tile, work: np.ndarray) -> None:
+        """Tells the merge where the partial results of these tiles will be."""
+        _, sources, parts_used = self.unpack(work)
+        index, place = self._merged_queries(tile)
+        first_row = index * self.height + place * self.group
+        sources[tile.part[index], tile.token[index] + place] = first_row
+        parts_used[:] = tile.part.max() + 1
+
+    def _merged_queries(self, tile: Tile) -> tuple[np.ndarray, np.ndarray]:
+        """Every (tile, place in it) whose query goes through the merge."""
+        return enumerate_ranges(np.minimum(tile.tokens, np.maximum(self.rows - tile.token, 0)))
 
     def _spans(
         self, starts: np.ndarray, stops: np.ndarray, table: np.ndarray, share: bool
@@ -190,15 +199,18 @@ class Tiling:
         tile.stop[:] = np.minimum(tile.stop, tile.position + tile.tokens)
         return tiles
 
+    def _block_limit(self, blocks: np.ndarray) -> int:
+        """The length to which tiles of so many blocks are split, to fill the device."""
+        total = int(blocks.sum()) + len(blocks) * TILE_COST // BLOCK
+        return min(-(-total // self.spread), max(LONG, -(-total // (FINER * self.spread))))
+
     def _split_keys(self, whole: np.ndarray) -> np.ndarray:
         tile = Tile(*whole)
         blocks = (tile.stop - tile.start + (BLOCK - 1)) // BLOCK
         mergeable = tile.token + tile.tokens <= self.rows
         longest = int((tile.stop * mergeable).max())
         spare_parts = self.parts - int(tile.level.max())
-        total = int(blocks.sum()) + len(blocks) * TILE_COST // BLOCK
-        limit = min(-(-total // self.spread), max(LONG, -(-total // (FINER * self.spread))))
-        limit = max(limit, -(-longest // (BLOCK * spare_parts)))
+        limit = max(self._block_limit(blocks), -(-longest // (BLOCK * spare_parts)))
         # This grows along a row by at least the pieces of each range, and stays under `parts`.
         tile.part[:] = tile.level + tile.start // (limit * BLOCK)
         pieces = np.where(mergeable, (blocks + (limit - 1)) // limit, 1)

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxserve.ops.attention.sharing import common_keys
 from jaxserve.ops.attention.tiles import Tile, Tiling, enumerate_ranges
 
 
@@ -26,7 +25,7 @@ class WindowTiling(Tiling):
     @property
     def first_seen_offset(self) -> int:
         """Where the first keys are in the work. Each of a query's rows in a tile has an entry."""
-        return self.sources_offset + self.parts * self.rows
+        return self.sources_end
 
     @property
     def work_size(self) -> int:
@@ -37,6 +36,11 @@ class WindowTiling(Tiling):
         """A view [tokens * group + height]. It is negative until a window has filled."""
         return work[self.first_seen_offset : -1]
 
+    @property
+    def _alignment(self) -> int:
+        """Tiles start at a multiple of this."""
+        return self.page_size
+
     def _moved(self, steps: Any) -> list[tuple[slice, Any]]:
         start = self.first_seen_offset
         first_seen = slice(start, start + self.tokens * self.group)
@@ -44,7 +48,7 @@ class WindowTiling(Tiling):
 
     def _common_keys(self, positions: np.ndarray, table: np.ndarray) -> np.ndarray:
         """Pages that either of two rows has left behind are no reason to share."""
-        common = common_keys(positions, table, self.page_size)
+        common = super()._common_keys(positions, table)
         first = np.maximum(positions[1:], positions[:-1]) - self.window + 1
         return np.where(common > first, common, 0)
 
@@ -56,15 +60,20 @@ class WindowTiling(Tiling):
         self.first_seen(work)[: len(first) * self.group] = first.repeat(self.group)
 
         # A query's tiles start at its origin. The rows under a prefix all take their earliest.
-        origins = np.maximum(first, 0) // self.page_size * self.page_size
+        origins = np.maximum(first, 0) // self._alignment * self._alignment
         prefixes = Tile(*spans[:, : -len(starts)])
         for token, count in zip(prefixes.token.tolist(), prefixes.tokens.tolist(), strict=True):
             origins[token : token + count] = origins[token : token + count].min()
 
-        # Keys are counted from the origin while they are split, so that the parts start at 0.
         whole = self._split_queries(spans)
         tile = Tile(*whole)
-        tile.start[:] = np.maximum(tile.start - origins[tile.token], 0)
+        tile.start[:] = np.maximum(tile.start, origins[tile.token])
+        return self._split_from(origins, whole)
+
+    def _split_from(self, origins: np.ndarray, whole: np.ndarray) -> np.ndarray:
+        """Keys are counted from the origin while they are split, so that the parts start at 0."""
+        tile = Tile(*whole)
+        tile.start[:] -= origins[tile.token]
         tile.stop[:] -= origins[tile.token]
         tiles = self._split_keys(whole)
         tile = Tile(*tiles)

@@ -43,7 +43,7 @@ def attend(
                 tile.token * tiling.group + jnp.arange(tiling.height)
             ]
         queries = q.at[token].get(mode="clip")
-        output, log_weight = _attend_tiles(queries, pages, table, tile, first_seen)
+        output, log_weight = attend_tiles(queries, pages, table, tile, first_seen)
         slot = token + jnp.where(token < tiling.rows, tile.part * tiling.rows, partials)
         slot = jnp.where(places < tile.tokens, slot, slots)
         return (
@@ -63,7 +63,7 @@ def attend(
     return jnp.concatenate([merged, outputs[partials + tiling.rows :]]).astype(q.dtype)
 
 
-def _attend_tiles(
+def attend_tiles(
     q: jax.Array,
     pages: jax.Array,
     table: jax.Array,

@@ -95,6 +95,12 @@ def test_hopper_compiles(program):
     assert "mosaic_gpu" in compile_for(Attention("hopper", *PROGRAMS[program]), *CARDS["sm_90"])
 
 
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_exact_attention_compiles(program):
+    attention = Attention("hopper", *PROGRAMS[program], exact=True)
+    assert "mosaic_gpu" in compile_for(attention, *CARDS["sm_90"])
+
+
 @pytest.mark.parametrize(("tokens", "inner"), [(1, 768), (256, 768), (8192, 768), (256, 192)])
 def test_the_experts_compile_within_the_estimate_of_their_memory(tokens, inner):
     backend = test_experts.HOPPER

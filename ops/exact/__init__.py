@@ -1,0 +1,1 @@
+"""Operations whose result for a row has the same bits in every program. See docs/exact.md."""

@@ -1,0 +1,60 @@
+"""Arithmetic that leaves XLA no choice of rounding.
+
+XLA picks the order of a sum by the array's shape. When it fuses operations, it also skips the
+roundings between them and joins a product to the next sum. What it fuses varies with the program.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+FRACTION_BITS = 36  # at least, that `sum_of_fractions` keeps of each term
+
+
+def settle(x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+    """x as float32, rounded to the precision of `dtype` (its own by default) whatever XLA fuses.
+
+    A float32 loses its last bit, since XLA would remove a rounding that changes nothing.
+    """
+    bits = min(jnp.finfo(x.dtype if dtype is None else dtype).nmant, 22)
+    return lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=bits)
+
+
+def rounded(x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+    """`x.astype(dtype)`, with a rounding that XLA cannot skip."""
+    return settle(x, dtype).astype(x.dtype if dtype is None else dtype)
+
+
+def sum_in_pairs(x: jax.Array, axis: int = -1) -> jax.Array:
+    """The float32 sum along a short axis, by adding its halves until one entry is left."""
+    x = jnp.moveaxis(settle(x), axis, -1)
+    size = 1 << (x.shape[-1] - 1).bit_length()
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, size - x.shape[-1])])
+    while size > 1:
+        size //= 2
+        x = x[..., :size] + x[..., size:]
+    return x[..., 0]
+
+
+def sum_of_fractions(x: jax.Array, axis: int | tuple[int, ...]) -> jax.Array:
+    """The sum of float32 terms from 0 to 1, along axes of any length.
+
+    Each term is cut into a few integers. Their sums are the same in any order, so XLA may use its
+    fastest.
+    """
+    axes = (axis,) if isinstance(axis, int) else axis
+    bits = min(24, 31 - math.prod(x.shape[a] for a in axes).bit_length())
+    sums = []
+    rest = settle(x)
+    for _ in range(-(-FRACTION_BITS // bits)):
+        rest *= 2.0**bits
+        digits = jnp.floor(rest)
+        rest -= digits
+        sums.append(digits.astype(jnp.int32).sum(axis=axes).astype(jnp.float32))
+    total = jnp.zeros_like(sums[0])
+    for digits in reversed(sums):
+        total = (total + digits) * 2.0**-bits
+    return total
