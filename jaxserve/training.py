@@ -20,6 +20,7 @@ from jaxserve.models.layout import Weight
 from jaxserve.models.spec import ModelConfig
 from jaxserve.models.weights.blueprint import build
 from jaxserve.ops.attention.qkv import QKV
+from jaxserve.ops.delta.whole import WholeDelta
 from jaxserve.ops.sampling.logprobs import scan_rows
 
 __all__ = ["token_logprobs"]
@@ -63,7 +64,7 @@ def token_logprobs(
     flat = tokens.ravel()
     positions = jnp.tile(jnp.arange(length), (config.position_axes, batch))
     attend = _CausalAttention(length, chunk_size)
-    context = Context(rotations=model.rotations(positions), attend=attend)
+    context = Context(rotations=model.rotations(positions), attend=attend, recur=WholeDelta(length))
 
     def run_layer(x: Array, inputs: tuple[Layer, Array | None]) -> tuple[Array, None]:
         layer, experts = inputs
