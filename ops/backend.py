@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxserve.ops.collectives import shard_start, sum_shards
+from jaxserve.ops.exact import xla as exact_xla
+from jaxserve.ops.exact.arithmetic import rounded, settle
 from jaxserve.ops.experts import mixture
 from jaxserve.ops.experts.routing import Routing
 from jaxserve.ops.linear import xla
@@ -45,7 +47,31 @@ class Backend:
         exact: bool = False,
     ) -> Backend:
         kernel = choose_kernel(requested, device, dtype, head_dim, group)
+        if exact and kernel != "hopper" and device.platform != "cpu":
+            obstacle = _obstacle("hopper", device, dtype, head_dim, group)
+            raise ValueError(
+                "on a GPU, batch_invariant=True takes the hopper kernels, which need "
+                + (obstacle or f"attention_kernel='auto', not {requested!r}")
+            )
         return cls(kernel, device.core_count if kernel == "hopper" else 0, exact)
+
+    @property
+    def for_logits(self) -> Backend:
+        """For the last MLP, the head and the sampler, where XLA is as fast as the kernels."""
+        return self if self.exact else XLA
+
+    def norm(self, x: jax.Array, norm: Norm) -> jax.Array:
+        """The RMS norm of x [rows, width], where no product follows that could apply it."""
+        if not self.exact:
+            return rms_norm(x, norm)
+        if self.kernel == "hopper" and x.shape[1] % 64 == 0:
+            from jaxserve.ops.exact import hopper_norm
+
+            return hopper_norm.rms_norm(x, norm)
+        return exact_xla.rms_norm(x, norm)
+
+    def add(self, x: jax.Array, y: jax.Array) -> jax.Array:
+        return exact_xla.add(x, y) if self.exact else x + y
 
     def linear(
         self,
@@ -60,6 +86,11 @@ class Backend:
         dtype: DTypeLike | None = None,  # of the result, if not that of x
     ) -> jax.Array:  # [rows, outputs]
         """`residual + gate(norm(x) @ weight.T + bias)`, without the parts that are not given."""
+        if self.exact:  # It has one device, and so no all-reduce.
+            x = x if norm is None else self.norm(x, norm)
+            return self._exact_linear(
+                x, weight, bias, gated, residual, x.dtype if dtype is None else dtype
+            )
         if norm is not None and norm.scale.dtype != x.dtype:  # The kernels read a scale like x.
             x = rms_norm(x, norm)
             norm = None
@@ -135,6 +166,27 @@ class Backend:
     ) -> int:
         """About the bytes that `experts` needs for so many choices, whatever they are."""
         return mixture.workspace(self.kernel, choices, count, inner, hidden, dtype)
+
+    def _exact_linear(
+        self,
+        x: jax.Array,
+        weight: jax.Array,
+        bias: jax.Array | None,
+        gated: bool,
+        residual: jax.Array | None,
+        dtype: DTypeLike,
+    ) -> jax.Array:
+        if gated and bias is not None:  # The kernel adds nothing before its gate.
+            sums = self._exact_linear(x, weight, bias, False, None, x.dtype)
+            y = rounded(exact_xla.gate(settle(sums)), dtype)
+            return y if residual is None else self.add(residual, y)
+        weight = weight.reshape(2 if gated else 1, -1, x.shape[1])
+        bias = None if bias is None else bias.ravel()
+        if self.kernel == "hopper":
+            from jaxserve.ops.exact import hopper
+
+            return hopper.linear(self.multiprocessors, x, weight, bias, residual, dtype)
+        return exact_xla.linear(x, weight, bias, residual, dtype)
 
     def _sum_of_products(
         self, x: jax.Array, weight: jax.Array, shrunk: jax.Array, b: jax.Array

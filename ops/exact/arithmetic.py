@@ -19,8 +19,8 @@ def settle(x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
 
     A float32 loses its last bit, since XLA would remove a rounding that changes nothing.
     """
-    bits = min(jnp.finfo(x.dtype if dtype is None else dtype).nmant, 22)
-    return lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=bits)
+    info = jnp.finfo(x.dtype if dtype is None else dtype)
+    return lax.reduce_precision(x.astype(jnp.float32), info.nexp, min(info.nmant, 22))
 
 
 def rounded(x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:

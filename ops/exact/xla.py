@@ -15,13 +15,34 @@ from jaxserve.ops.rope import Rotation
 ROWS = 16  # in every matrix product. XLA picks the order of a product's sums by its shape.
 
 
+def linear(
+    x: jax.Array,  # [rows, inputs]
+    weight: jax.Array,  # [halves, outputs, inputs]; two halves give silu(gate) * up
+    bias: jax.Array | None,  # [outputs], added after the gate
+    residual: jax.Array | None,  # [rows, outputs]
+    dtype: DTypeLike,  # of the result
+) -> jax.Array:
+    y = product(x, weight)
+    if len(weight) == 2:
+        y = gate(y)
+    for addend in (bias, residual):
+        if addend is not None:
+            y = settle(y + settle(addend))
+    return rounded(y, dtype)
+
+
 def product(x: jax.Array, weight: jax.Array) -> jax.Array:
     """x [rows, inputs] and weight [..., inputs] give float32 [rows, outputs]."""
     rows, inputs = x.shape
-    weight = settle(weight).reshape(-1, inputs)
+    weight = widened(weight).reshape(-1, inputs)
     blocks = jnp.pad(settle(x), ((0, -rows % ROWS), (0, 0))).reshape(-1, ROWS, inputs)
     sums = lax.map(lambda block: block_product(block, weight), blocks)
     return sums.reshape(-1, len(weight))[:rows]
+
+
+def widened(weight: jax.Array) -> jax.Array:
+    """A trainer's weight may have just been cast down, and XLA must not undo that."""
+    return weight if weight.dtype == jnp.float32 else settle(weight)
 
 
 def block_product(block: jax.Array, weight: jax.Array) -> jax.Array:

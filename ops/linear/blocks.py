@@ -5,7 +5,7 @@ The thresholds were measured on an H100, with `benchmarks/layer.py`.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 SLAB = 64  # Rows that the tensor cores multiply at a time.
@@ -20,6 +20,8 @@ MANY_ROWS = 512  # With more, cuBLAS is as fast at every product that has no gat
 SLOW_LONG_PRODUCTS = (192, 256)
 SLOW_SHORT_PRODUCTS = (192,)
 SPLITS = 4
+PRODUCTS_A_CYCLE = 2048  # that a multiprocessor's tensor cores add up
+FETCHED_A_CYCLE = 16  # numbers that it gets from the L2 cache, while all the others do too
 
 
 class Shape(NamedTuple):
@@ -27,6 +29,7 @@ class Shape(NamedTuple):
     inputs: int
     outputs: int
     halves: int = 1  # 2 for a gated product: a gate and an up for each output
+    result_bytes: int = 2  # of each number
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,16 @@ class Blocks:
     sharers: int = 1  # thread blocks in a team, which each fetch a part of x for all
     splits: int = 1  # ranges of the inputs that are summed apart
     fuses_norm: bool = False
+    always_fuses_addends: bool = False  # if not, XLA adds them to tall blocks
 
     @property
     def rows(self) -> int:
         return self.workers * self.height
+
+    @property
+    def fuses_addends(self) -> bool:
+        """Whether the kernel adds the bias and the residual."""
+        return self.splits == 1 and (self.height == SLAB or self.always_fuses_addends)
 
     def can_take_extra(self, inputs: int) -> bool:
         """Whether a second product with so many inputs can follow in the same stages."""
@@ -55,7 +64,7 @@ class Blocks:
 
 def choose_blocks(shape: Shape, multiprocessors: int, may_fuse_norm: bool) -> Blocks | None:
     """The blocks for a product, or None if XLA is as fast or the kernel cannot take the shape."""
-    rows, inputs, outputs, halves = shape
+    rows, inputs, outputs, halves, _ = shape
     if inputs % 64 or outputs % 8 or outputs < 64:
         return None
     if rows <= SLAB:
@@ -69,6 +78,50 @@ def choose_blocks(shape: Shape, multiprocessors: int, may_fuse_norm: bool) -> Bl
         return _split_inputs(shape, multiprocessors) if beats_cublas else None
     beats_cublas = inputs * outputs <= SMALL_WEIGHT or rows in SLOW_SHORT_PRODUCTS
     return _slab_by_slab(shape, multiprocessors) if beats_cublas else None
+
+
+def choose_exact_blocks(shape: Shape, multiprocessors: int) -> Blocks:
+    """Blocks that sum all the inputs in one run, and leave nothing to XLA but the norm."""
+    if shape.rows <= SLAB:
+        blocks = _for_few_rows(shape, multiprocessors, may_fuse_norm=False)
+    elif shape.halves == 2:
+        blocks = _for_gate(shape, multiprocessors)
+    else:
+        blocks = _unsplit(shape, multiprocessors)
+    return replace(blocks, always_fuses_addends=True)
+
+
+def _unsplit(shape: Shape, multiprocessors: int) -> Blocks:
+    """The blocks that should take the fewest cycles. These rates are estimates, not timings."""
+
+    def cycles(size: tuple[int, int, int]) -> float:
+        rows, columns, sharers = size
+        count = _cdiv(shape.rows, rows) * _cdiv(shape.outputs, sharers * columns)
+        multiplying = rows * columns / PRODUCTS_A_CYCLE
+        fetching = (rows / sharers + columns) / FETCHED_A_CYCLE
+        # The two overlap, but not wholly.
+        one_input = max(multiplying, fetching) + 0.1 * min(multiplying, fetching)
+        return _cdiv(count, multiprocessors // sharers) * one_input
+
+    sizes = [
+        (rows, columns, sharers)
+        for rows in (SLAB, 2 * SLAB, 3 * SLAB, 4 * SLAB)
+        for columns in range(16, min(WIDEST, shape.outputs) + 1, 8)
+        for sharers in ((1, 2) if rows <= shape.rows else (1,))
+        if _staging_bytes(shape, rows, columns) + 3 * 128 * (rows + columns) <= SHARED_BYTES
+    ]
+    rows, columns, sharers = min(sizes, key=cycles)
+    depth = 64 if rows > 2 * SLAB else 128
+    return _fit(shape, multiprocessors, rows, columns, depth, sharers=sharers)
+
+
+def _staging_bytes(shape: Shape, rows: int, columns: int) -> int:
+    """Each worker has room for one slab of the result."""
+    return rows // _height(rows) * SLAB * columns * shape.result_bytes
+
+
+def _height(rows: int) -> int:
+    return 2 * SLAB if rows == 4 * SLAB else SLAB
 
 
 def _for_few_rows(shape: Shape, multiprocessors: int, may_fuse_norm: bool) -> Blocks:
@@ -142,12 +195,12 @@ def _fit(
     fuses_norm: bool = False,
 ) -> Blocks:
     """Blocks of rows by columns, with the stages that shared memory has room for."""
-    height = 2 * SLAB if rows == 4 * SLAB else SLAB
+    height = _height(rows)
     workers = rows // height
     multiplied = shape.halves * columns
 
     def stages_in_room(depth: int, pitch: int = rows) -> int:
-        room = SHARED_BYTES // 2 - workers * SLAB * columns - (rows - pitch) * depth
+        room = (SHARED_BYTES - _staging_bytes(shape, rows, columns)) // 2 - (rows - pitch) * depth
         return room // ((pitch + multiplied) * depth)
 
     # A single worker holds two stages at a time, so it needs one more.

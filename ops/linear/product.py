@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from jaxserve.ops.linear.blocks import SLAB, Blocks
 from jaxserve.ops.mosaic import load, spread, store
@@ -67,22 +68,24 @@ def product(
     bias: jax.Array | None = None,  # [outputs], added after the gate
     residual: jax.Array | None = None,  # [rows, outputs]
     extra: tuple[jax.Array, jax.Array] | None = None,  # a second x and weight, added to the sums
+    dtype: DTypeLike | None = None,  # of the result, if not that of x
 ) -> jax.Array:  # [rows, outputs]
     """What these blocks cannot fuse, XLA does before or after the kernel."""
     assert extra is None or (norm is None and blocks.can_take_extra(extra[0].shape[1]))
     if norm is not None and not blocks.fuses_norm:
         x = rms_norm(x, norm)
         norm = None
-    if blocks.splits == 1 and blocks.height == SLAB:
-        return _run(x, weight, blocks, norm, bias, residual, extra)[0]
+    dtype = jnp.dtype(x.dtype if dtype is None else dtype)
+    if blocks.fuses_addends:
+        return _run(x, weight, blocks, norm, bias, residual, extra, dtype)[0]
 
-    terms = list(_run(x, weight, blocks, norm, None, None, extra))
+    terms = list(_run(x, weight, blocks, norm, None, None, extra, dtype))
     terms += [addend for addend in (bias, residual) if addend is not None]
     if len(terms) == 1:
         return terms[0]
     total = functools.reduce(jnp.add, (term.astype(jnp.float32) for term in terms))
     # Without the barrier XLA sums again inside the next norm, which then takes twice as long.
-    return lax.optimization_barrier(total.astype(x.dtype))
+    return lax.optimization_barrier(total.astype(dtype))
 
 
 def _run(
@@ -93,6 +96,7 @@ def _run(
     bias: jax.Array | None,
     residual: jax.Array | None,
     extra: tuple[jax.Array, jax.Array] | None,
+    dtype: Any,
 ) -> jax.Array:  # [splits, rows, outputs]
     rows = len(x)
     outputs = weight.shape[1]
@@ -116,8 +120,8 @@ def _run(
         cluster = {"cluster": (blocks.sharers,), "cluster_names": ("member",)}
     return plgpu.kernel(
         linear,
-        out_type=jax.ShapeDtypeStruct((blocks.splits, rows, outputs), x.dtype),
-        scratch_types=_scratch_types(blocks, rows, operands),
+        out_type=jax.ShapeDtypeStruct((blocks.splits, rows, outputs), dtype),
+        scratch_types=_scratch_types(blocks, rows, operands, dtype),
         grid=(blocks.teams,),
         grid_names=("team",),
         num_threads=blocks.workers + 1,
@@ -137,14 +141,17 @@ def _padded(x: jax.Array) -> jax.Array:
     return jnp.pad(x, ((0, -len(x) % 8), (0, 0)))
 
 
-def _scratch_types(blocks: Blocks, rows: int, operands: dict[str, jax.Array]) -> dict[str, Any]:
+def _scratch_types(
+    blocks: Blocks, rows: int, operands: dict[str, jax.Array], result: Any
+) -> dict[str, Any]:
     dtype = operands["x"].dtype
     halves = len(operands["weight"])
     stages = blocks.stages
     columns = blocks.columns
     workers = blocks.workers
     swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
-    if_aligned = swizzled if _is_swizzled(rows, columns) else ()
+    for_result = (plgpu.TilingTransform((8, 128 // result.itemsize)), plgpu.SwizzleTransform(128))
+    if_aligned = for_result if _is_swizzled(rows, columns) else ()
     cluster_barrier = functools.partial(plgpu.ClusterBarrier, collective_axes=("member",))
     stage_barrier = cluster_barrier if blocks.sharers > 1 else plgpu.Barrier
     # A slab may reach into the next stages' rows of x. Those rows of the result are never stored.
@@ -155,7 +162,7 @@ def _scratch_types(blocks: Blocks, rows: int, operands: dict[str, jax.Array]) ->
     types: dict[str, Any] = {
         "xs": plgpu.SMEM((x_rows, blocks.depth), dtype, transforms=swizzled),
         "weights": plgpu.SMEM((stages, halves * columns, blocks.depth), dtype, transforms=swizzled),
-        "staging": plgpu.SMEM((workers, SLAB, columns), dtype, transforms=if_aligned),
+        "staging": plgpu.SMEM((workers, SLAB, columns), result, transforms=if_aligned),
         "filled": plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
         "emptied": stage_barrier(num_arrivals=blocks.workers, num_barriers=stages),
     }
@@ -272,6 +279,8 @@ class _ThreadBlock:
         accumulator = plgpu.ACC((blocks.height, self.halves * blocks.columns), jnp.float32)
         sums = pl.run_scoped(functools.partial(self.multiply, turn * self.steps), accumulator)
         for start in range(0, blocks.height, SLAB):
+            if start and self.shared.addend_ready is not None:
+                self.fetch_addends(row + start, columns)
             target = self.arrays.out.at[split, pl.ds(row + start, SLAB), columns]
             self.finish(sums[start : start + SLAB], target)
 
@@ -352,7 +361,7 @@ class _ThreadBlock:
             y += load(staging, MATRIX).astype(jnp.float32)
         result = y.astype(staging.dtype)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        if _is_swizzled(arrays.out.shape[1], width) or width % 16:
+        if _is_swizzled(arrays.out.shape[1], width) or (width % 16 and result.itemsize == 2):
             staging[...] = result
         else:
             store(staging, result)  # Pallas refuses an assignment with bank conflicts.

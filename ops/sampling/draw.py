@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxserve.ops.sampling.logits import BLOCK, Logits
+from jaxserve.ops.sampling.logits import BLOCK, Logits, mass
 
 # What `draw` gives in place of a token.
 EMPTY = -1
@@ -20,6 +20,7 @@ def draw(
     greedy: Array,
     keys: Array,  # [rows, 2] uint32
     positions: Array,
+    exact: bool = False,  # as in `Backend`
 ) -> Array:
     """Draws a block by its mass, then a token in it, each by the Gumbel-max trick.
 
@@ -33,7 +34,7 @@ def draw(
         return jax.random.gumbel(key, (blocks + BLOCK,), jnp.float32)
 
     noise = jax.vmap(gumbel)(keys, positions)
-    masses = jnp.exp(scaled(logits.depths(), cutoff, temperature)).sum(axis=-1)
+    masses = mass(jnp.exp(scaled(logits.depths(), cutoff, temperature)), -1, exact)
     noisy_blocks = jnp.log(masses) + noise[:, :blocks]
     block = jnp.where(greedy[:, None], logits.peaks, noisy_blocks).argmax(1)
 

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxserve.ops.sampling.control import compute_if
-from jaxserve.ops.sampling.logits import Logits, top_k
+from jaxserve.ops.sampling.logits import Logits, mass, top_k
 
 SHORTLIST = 128  # twice the widest beam search
 HALF_LIST = 64  # half the cost, and enough for the usual top-k
@@ -30,11 +30,11 @@ class Shortlist(NamedTuple):
 
 
 def apply(
-    logits: Logits, temperature: Array, k: Array, p: Array, is_beam: Array
+    logits: Logits, temperature: Array, k: Array, p: Array, is_beam: Array, exact: bool = False
 ) -> tuple[Array, Shortlist]:
     """The cutoff of top-k and then top-p, and the shortlist, which holds a beam's candidates.
 
-    Every argument but the logits is [rows].
+    Every argument but the logits and `exact` is [rows].
     """
     shape = len(k), SHORTLIST
     blank = Shortlist(jnp.full(shape, -jnp.inf, jnp.float32), jnp.zeros(shape, jnp.int32))
@@ -46,9 +46,10 @@ def apply(
         needs_all = (is_beam | (_list_length(k) == SHORTLIST)).any()
         shortlist = compute_if(~needs_all, partial(_shortlist, logits, HALF_LIST), blank)
         shortlist = compute_if(needs_all, partial(_shortlist, logits, SHORTLIST), shortlist)
-        cutoff, is_found = _cutoff_in_shortlist(logits, shortlist.values, temperature, k, p)
+        cutoff, is_found = _cutoff_in_shortlist(logits, shortlist.values, temperature, k, p, exact)
         cutoff = jnp.where(is_found, cutoff, jnp.inf)
-        return _search_rows(logits, cutoff, temperature, goals, has_goal & ~is_found), shortlist
+        pending = has_goal & ~is_found
+        return _search_rows(logits, cutoff, temperature, goals, pending, exact), shortlist
 
     return compute_if(has_goal.any() | is_beam.any(), filtered, (no_cutoff, blank))
 
@@ -65,7 +66,7 @@ def _list_length(k: Array) -> Array:
 
 
 def _cutoff_in_shortlist(
-    logits: Logits, best: Array, temperature: Array, k: Array, p: Array
+    logits: Logits, best: Array, temperature: Array, k: Array, p: Array, exact: bool
 ) -> tuple[Array, Array]:
     """The cutoff of each row, and whether the shortlist held enough to tell."""
     length = _list_length(k)
@@ -75,15 +76,15 @@ def _cutoff_in_shortlist(
     last = jnp.where(rank < length[:, None], depths, 0).max(axis=1)
     listed = (rank < length[:, None]) & ((depths <= kth[:, None]) | (k[:, None] == 0))
     weights = jnp.where(listed, jnp.exp(-depths / temperature[:, None]), 0)
-    listed_mass = weights.sum(axis=1)
+    listed_mass = mass(weights, 1, exact)
 
     def whole_mass() -> Array:
-        return jnp.exp(-logits.depths() / temperature[:, None, None]).sum(axis=(1, 2))
+        return mass(jnp.exp(-logits.depths() / temperature[:, None, None]), (1, 2), exact)
 
-    mass = compute_if(((k == 0) & (p < 1)).any(), whole_mass, listed_mass)
-    target = p * jnp.where(k > 0, listed_mass, mass)
+    whole = compute_if(((k == 0) & (p < 1)).any(), whole_mass, listed_mass)
+    target = p * jnp.where(k > 0, listed_mass, whole)
     # Summing by hand keeps this in one kernel, where a cumulative sum would take several.
-    ahead = jnp.where(rank < rank[:, None], weights[:, None, :], 0).sum(axis=-1)
+    ahead = mass(jnp.where(rank < rank[:, None], weights[:, None, :], 0), -1, exact)
     in_nucleus = (ahead < target[:, None]) | (p[:, None] >= 1)
     cutoff = jnp.where(listed & in_nucleus, depths, 0).max(axis=1)
 
@@ -98,6 +99,7 @@ def _search_rows(
     temperature: Array,
     goals: Array,  # [2, rows]: top-k, then top-p
     pending: Array,  # [2, rows]: the goals that are still to be met
+    exact: bool,
 ) -> Array:
     """Searches the pending rows a batch at a time, so that the cost follows their number."""
     rows = len(cutoff)
@@ -111,7 +113,8 @@ def _search_rows(
         chosen = (pending[stage].cumsum() <= jnp.arange(batch)[:, None]).sum(axis=1)
         pick = partial(jnp.take, indices=chosen, axis=0, mode="clip")
         depths = pick(logits.peak)[:, None] - pick(logits.flat)
-        found = _search(depths, pick(cutoff), pick(temperature), pick(goals[stage]), by_count)
+        goal = pick(goals[stage])
+        found = _search(depths, pick(cutoff), pick(temperature), goal, by_count, exact)
         cutoff = cutoff.at[chosen].set(found, mode="drop")
         return cutoff, pending.at[stage, chosen].set(False, mode="drop")
 
@@ -119,7 +122,7 @@ def _search_rows(
 
 
 def _search(
-    depths: Array, cutoff: Array, temperature: Array, goal: Array, by_count: Array
+    depths: Array, cutoff: Array, temperature: Array, goal: Array, by_count: Array, exact: bool
 ) -> Array:
     """The least cutoff that keeps `goal` tokens, or that share of the mass within `cutoff`.
 
@@ -131,8 +134,10 @@ def _search(
         weights = jnp.where(by_count, 1, jnp.exp(-depths / temperature[:, None]))
         weights = jnp.where(depths <= cutoff[:, None], weights, 0)
         bits = depths.view(jnp.uint32)
-        # In two stages of our own, since XLA's second stage would be a kernel for each limit.
         within = (jnp.where(bits < limit[:, None], weights, 0) for limit in limits)
+        if exact:
+            return jnp.stack([mass(x, 1, exact) for x in within])
+        # In two stages of our own, since XLA's second stage would be a kernel for each limit.
         return jnp.stack([x.reshape(len(x), 32, -1).sum(axis=2) for x in within]).sum(axis=2)
 
     infinity = jnp.full_like(cutoff, jnp.inf).view(jnp.uint32)

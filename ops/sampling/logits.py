@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxserve.ops.exact.arithmetic import sum_of_fractions
+
 BLOCK = 128
 
 
@@ -42,6 +44,11 @@ class Logits(NamedTuple):
     def pick(self, blocks: jax.Array) -> jax.Array:
         """The values of the blocks [rows, count], as [rows, count, BLOCK]."""
         return jnp.take_along_axis(self.values, blocks[..., None], axis=1, mode="clip")
+
+
+def mass(weights: jax.Array, axis: int | tuple[int, ...], exact: bool) -> jax.Array:
+    """The sum of weights from 0 to 1. If `exact`, a row's does not depend on the count of rows."""
+    return sum_of_fractions(weights, axis) if exact else weights.sum(axis=axis)
 
 
 def top_k(logits: Logits, k: int) -> tuple[jax.Array, jax.Array]:

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxserve.ops.exact.arithmetic import settle, sum_of_fractions
 from jaxserve.ops.sampling.draw import scaled
-from jaxserve.ops.sampling.logits import Logits, top_k
+from jaxserve.ops.sampling.logits import Logits, mass, top_k
 
 
 def logprob_table(
@@ -18,6 +19,7 @@ def logprob_table(
     top: int,
     cutoff: jax.Array | None = None,  # [rows], see `filters`
     temperature: jax.Array | None = None,  # [rows]
+    exact: bool = False,  # as in `Backend`
 ) -> jax.Array:
     """[rows, 2 + 2 * top] int32, laid out as `outputs.table_width` describes."""
     peak = logits.peak[:, None]
@@ -26,19 +28,28 @@ def logprob_table(
     values = jnp.take_along_axis(logits.flat, tokens[:, None], axis=1, mode="clip")
     # The rank and the normaliser come from the same single pass over the logits.
     labels = 1 + jnp.sum(logits.flat > values, axis=1, keepdims=True, dtype=jnp.int32)
-    total = jnp.exp(scaled(peak - logits.flat, cutoff, temperature)).sum(axis=1, keepdims=True)
+    total = mass(jnp.exp(scaled(peak - logits.flat, cutoff, temperature)), 1, exact)[:, None]
     if top:
         best, ids = top_k(logits, top)
         values = jnp.hstack([values, best])
         labels = jnp.hstack([labels, ids])
-    logprobs = scaled(peak - values, cutoff, temperature) - jnp.log(total)
+    logprobs = _less_log(scaled(peak - values, cutoff, temperature), total, exact)
     return _pairs(logprobs, labels).reshape(len(tokens), -1)
 
 
-def beam_candidates(raw: Logits, values: jax.Array, ids: jax.Array) -> jax.Array:
+def beam_candidates(
+    raw: Logits, values: jax.Array, ids: jax.Array, exact: bool = False
+) -> jax.Array:
     """[rows, count, 2]: (logprob bits, id) of the best tokens allowed, without renormalising."""
+    if exact:
+        total = sum_of_fractions(jnp.exp(-raw.depths()), (1, 2))
+        return _pairs(_less_log(values - raw.peak[:, None], total[:, None], exact), ids)
     normaliser = raw.peak + jnp.log(jnp.exp(-raw.depths()).sum(axis=(1, 2)))
     return _pairs(values - normaliser[:, None], ids)
+
+
+def _less_log(x: jax.Array, total: jax.Array, exact: bool) -> jax.Array:
+    return settle(x) - settle(jnp.log(total)) if exact else x - jnp.log(total)
 
 
 def _pairs(logprobs: jax.Array, labels: jax.Array) -> jax.Array:
