@@ -18,6 +18,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "dtype": ("auto", "bfloat16", "float16", "float32"),
     "load_format": ("auto", "dummy", "orbax"),
     "quantization": ("fp8",),
+    "kv_cache_dtype": ("auto", "fp8"),
     "block_size": (16, 32, 64),
     "logprobs_mode": ("raw_logprobs", "temperature_logprobs", "processed_logprobs"),
     "distributed_executor_backend": ("external_launcher",),
@@ -107,6 +108,7 @@ class EngineConfig:
     speculative_config: Mapping[str, Any] | None = _option(
         None, 'check drafts, as in {"method": "ngram", "num_speculative_tokens": 4}'
     )
+    kv_cache_dtype: str = _option("auto", "fp8 halves the KV pages; auto is the model's dtype")
 
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> EngineConfig:
@@ -114,6 +116,8 @@ class EngineConfig:
         known = [field.name for field in dataclasses.fields(cls)]
         own, refusals = vllm_options.engine_options(options, known)
         given = {name: value for name, value in own.items() if value is not None}
+        if os.environ.get("VLLM_BATCH_INVARIANT") == "1":
+            given.setdefault("batch_invariant", True)
         try:
             config = cls(model, **given)  # type: ignore[arg-type]
         except ValueError as error:
@@ -143,6 +147,10 @@ class EngineConfig:
                 "this rank's GPU" if launched else f"as many GPUs as tensor_parallel_size={size}"
             )
             raise ValueError(f"devices={list(self.devices)} must name {wanted}")
+        if self.batch_invariant and (size > 1 or self.enable_lora):
+            other = f"tensor_parallel_size={size}" if size > 1 else "enable_lora=True"
+            instead = "an engine for each GPU" if size > 1 else "merge_lora"
+            raise ValueError(f"batch_invariant=True is not supported with {other}; use {instead}")
         if self.distributed_port and not launched:
             raise ValueError("distributed_port needs distributed_executor_backend")
         speculation = self.speculation
@@ -172,6 +180,8 @@ def _checked(name: str, kind: str, value: Any) -> Any:
         # Trainers pass torch.bfloat16 or jnp.bfloat16 as readily as the name.
         spelled = getattr(value, "__name__", str(value)).removeprefix("torch.")
         value = _DTYPE_ALIASES.get(spelled, spelled)
+    if name == "kv_cache_dtype" and value == "fp8_e4m3":  # vLLM's other name for it
+        value = "fp8"
     if name in CHOICES:
         require(value in CHOICES[name], f"one of {', '.join(map(str, CHOICES[name]))}")
         return CHOICES[name][CHOICES[name].index(value)]

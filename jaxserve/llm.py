@@ -12,7 +12,7 @@ from jaxserve.core.request import Request
 from jaxserve.engine.controls import EngineControls, build_engine
 from jaxserve.engine.lock import EngineLock
 from jaxserve.engine.loras import LoRARequests
-from jaxserve.engine.scoring import Tokens, continuation_prompts, continuation_score
+from jaxserve.engine.scoring import Tokens, continuation_score, scoring_requests
 from jaxserve.engine.stepping import SteppedRequests
 from jaxserve.engine.updates import Adapter
 from jaxserve.engine_args import EngineArgs
@@ -22,6 +22,7 @@ from jaxserve.outputs import BeamSearchOutput, ContinuationScore, RequestOutput
 from jaxserve.progress import TokenBar
 from jaxserve.sampling_params import BeamSearchParams, SamplingParams, with_call_options
 from jaxserve.validation import in_one_order
+from jaxserve.vision.batch import BatchImages
 
 log = logging.getLogger("jaxserve")
 
@@ -118,15 +119,39 @@ class LLM(EngineControls):
         use_tqdm: bool = True,
         *,
         lora_request: LoRARequests = None,
+        temperature: float = 1.0,
     ) -> list[ContinuationScore]:
         """Scores each continuation after its context. Both may be text or token ids.
 
         A context that occurs several times, or a prefix common to several, is computed once.
+        A `temperature` divides the logits, as it does for sampled logprobs that are not raw.
         """
-        prompts, starts = continuation_prompts(self._engine.intake, contexts, continuations)
-        params = SamplingParams(max_tokens=0, prompt_logprobs=0, temperature=0, detokenize=False)
-        outputs = self.generate(prompts, params, use_tqdm, lora_request=lora_request)
+        requests, starts = scoring_requests(
+            self._engine, contexts, continuations, temperature, lora_request
+        )
+        outputs = self._run(requests, use_tqdm)
         return [continuation_score(*pair) for pair in zip(outputs, starts, strict=True)]
+
+    def batch_images(self, prompts: Sequence[PromptType], length: int) -> BatchImages:
+        """The `images` of `token_logprobs`, for rows of `length` tokens that follow these prompts.
+
+        There is a prompt for each row, which starts with that prompt's `prompt_token_ids` as its
+        output has them.
+        """
+        geometry = self._engine.runner.geometry
+        if geometry.images is None:
+            raise ValueError(
+                f"batch_images needs a model that takes images, not {geometry.model.architecture}"
+            )
+        prompts = _listed("prompts", prompts)
+        distinct = {id(prompt): prompt for prompt in prompts}
+        # A seed of its own leaves the engine's seeds as they were.
+        params = [SamplingParams(max_tokens=0, seed=0, temperature=0)] * len(distinct)
+        requests = self._engine.intake.requests(list(distinct.values()), params, None)
+        read = {key: request.prompt for key, request in zip(distinct, requests, strict=True)}
+        rows = [read[id(prompt)] for prompt in prompts]
+        axes = geometry.model.position_axes
+        return BatchImages.of(rows, length, geometry.images, geometry.image_buckets, axes)
 
     def _run(self, requests: list[Request], use_tqdm: bool) -> list[Any]:
         """Steps until these requests have ended. Those of `llm_engine` advance beside them."""

@@ -1,34 +1,47 @@
-"""The engine's own model as a differentiable function, so that a trainer needs no second one."""
+"""The engine's own model as a differentiable function, so that a trainer needs no second one.
+
+With `batch_invariant`, each step of the forward pass runs the engine's exact kernels. The backward
+pass computes that step again in plain XLA, as it would have anyway, and differentiates that.
+"""
 
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxserve.models.context import Context
 from jaxserve.models.decoder import Decoder, Layer
+from jaxserve.models.exact import check_exact
 from jaxserve.models.layout import Weight
+from jaxserve.models.linear import Linear
+from jaxserve.models.norms import RMSNorm
 from jaxserve.models.spec import ModelConfig
 from jaxserve.models.weights.blueprint import build
-from jaxserve.ops.attention.qkv import QKV
+from jaxserve.ops.attention import kv
+from jaxserve.ops.attention.whole import DenseAttention, ExactAttention
+from jaxserve.ops.backend import Backend
 from jaxserve.ops.delta.whole import WholeDelta
-from jaxserve.ops.sampling.logprobs import scan_rows
+from jaxserve.ops.exact.xla import widened
+from jaxserve.ops.sampling.logits import Logits
+from jaxserve.ops.sampling.logprobs import logprob_table, scan_rows
+from jaxserve.vision.batch import BatchImages
 
 __all__ = ["token_logprobs"]
 
 Module = TypeVar("Module")
 
 
-@partial(jax.jit, static_argnames=("config", "dtype", "chunk_size"))
+@partial(
+    jax.jit, static_argnames=("config", "dtype", "chunk_size", "batch_invariant", "kv_cache_dtype")
+)
 def token_logprobs(
     config: ModelConfig,
     weights: Mapping[str, ArrayLike],
@@ -38,6 +51,9 @@ def token_logprobs(
     dtype: DTypeLike | None = None,
     chunk_size: int = 1024,
     routed_experts: ArrayLike | None = None,  # [batch, length - 1, layers, top_k]
+    images: BatchImages | None = None,
+    batch_invariant: bool = False,
+    kv_cache_dtype: str = "auto",
 ) -> Array:  # [batch, length] float32
     """The logprob of each token given those before it. The first column is zero.
 
@@ -46,51 +62,171 @@ def token_logprobs(
     activations for one layer at a time: the backward pass computes them again.
 
     `routed_experts` replaces the routers' choices, except where it is negative. The experts' shares
-    still come from the routers, which so get their gradients.
+    still come from the routers, which so get their gradients. `images` is from `LLM.batch_images`.
+
+    The last two options are the engine's. With `batch_invariant`, the logprobs are the very ones
+    that such an engine samples, on the same kind of device.
     """
     tokens = jnp.asarray(tokens)
     if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(f"tokens must be [batch, length] ids, not {tokens.dtype}{tokens.shape}")
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
+    if images is not None and images.sources.shape != tokens.shape:
+        raise ValueError(f"images is for tokens of {images.sources.shape}, not {tokens.shape}")
     replayed: Sequence[Array | None] = [None] * config.num_layers
     if routed_experts is not None:
         replayed = _by_layer(config, routed_experts, tokens.shape)
-    given = _bind(config, weights)
+    given = _bind(config, weights, with_tower=images is not None)
     dtype = jnp.dtype(given.head.weight.get_value().dtype if dtype is None else dtype)
     model = _cast(given, dtype)
 
     batch, length = tokens.shape
     flat = tokens.ravel()
     positions = jnp.tile(jnp.arange(length), (config.position_axes, batch))
-    attend = _CausalAttention(length, chunk_size)
-    context = Context(rotations=model.rotations(positions), attend=attend, recur=WholeDelta(length))
-
-    def run_layer(x: Array, inputs: tuple[Layer, Array | None]) -> tuple[Array, None]:
-        layer, experts = inputs
-        x, _ = layer.mix(x, None, context)
-        x, _ = layer.feed_forward(x, context, experts)
-        return x, None
-
-    def score_chunk(x: Array, targets: Array) -> Array:
-        # The head is cast for each chunk, so that its gradients add up in the given precision.
-        logits = _cast(given.head, dtype)(x, context, dtype=jnp.float32) / temperature
-        chosen = jnp.take_along_axis(logits, targets[:, None], axis=1, mode="clip")[:, 0]
-        return chosen - jax.nn.logsumexp(logits, axis=1)
+    if images is not None:
+        positions = images.positions.reshape(len(positions), -1)
+    # Given constants, XLA would compute with the host's arithmetic, and not the device's.
+    positions = lax.optimization_barrier(positions)
+    page_dtype = kv.page_dtype(kv_cache_dtype, dtype)
+    plain = Context(
+        rotations=model.rotations(positions),
+        attend=DenseAttention(length, chunk_size, page_dtype),
+        recur=WholeDelta(length),
+    )
+    exact = None
+    if batch_invariant:
+        backend = _exact_backend(config, dtype)
+        attend = ExactAttention(length, backend.kernel, page_dtype)
+        exact = replace(plain, backend=backend, attend=attend)
 
     # Rows are cast after the lookup, so that their gradients add up in the given precision.
-    x = given.embed(flat, context).astype(dtype)
-    inputs = zip(model.layers, replayed, strict=True)
+    x = _cast(jnp.take(given.embedding.weight.get_value(), flat, axis=0, mode="clip"), dtype)
+    if config.embedding_scale != 1:
+        x *= config.embedding_scale
+    added: list[_Added | None] = [None] * config.num_layers
+    if images is not None and images.patches:
+        is_image = images.sources.reshape(-1, 1) >= 0
+        features = _image_features(given, images, dtype)
+        rows, *deepstack = jnp.split(features, features.shape[1] // config.hidden_size, axis=1)
+        x = jnp.where(is_image, rows, x)
+        added[: len(deepstack)] = [_Added(is_image, part) for part in deepstack]
+
+    def run_layer(
+        x: Array, inputs: tuple[Layer, Array | None, _Added | None]
+    ) -> tuple[Array, None]:
+        layer, experts, added = inputs
+        return _step(_run_layer, exact, plain, experts, x, layer, added), None
+
+    inputs = zip(model.layers, replayed, added, strict=True)
     for _, alike in itertools.groupby(inputs, jax.tree.structure):
         layers = jax.tree.map(lambda *leaves: jnp.stack(leaves), *alike)
-        x, _ = jax.lax.scan(jax.checkpoint(run_layer), x, layers)
+        x, _ = lax.scan(run_layer, x, layers)
 
-    chunk = min(chunk_size, tokens.size)
-    x = _padded(model.norm(x), chunk)
-    targets = _padded(jnp.roll(flat, -1), chunk)
-    scores = scan_rows(jax.checkpoint(score_chunk), x, targets, chunk)
+    def score_chunk(x: Array, targets: Array) -> Array:
+        return _step(_score, exact, plain, None, x, model.norm, given.head, targets, temperature)
+
+    chunk = min(chunk_size, tokens.size + -tokens.size % 8)
+    scores = scan_rows(score_chunk, _padded(x, chunk), _padded(jnp.roll(flat, -1), chunk), chunk)
     scores = scores[: tokens.size].reshape(batch, length)
     return jnp.pad(scores[:, :-1], ((0, 0), (1, 0)))
+
+
+class _Added(NamedTuple):
+    """The image features that follow one of the first layers."""
+
+    is_image: Array  # [tokens, 1]
+    rows: Array  # [tokens, hidden]
+
+
+# Takes a context, the experts to use if any, and its operands. Gives a result, and those it used.
+_Step = Callable[..., tuple[Array, Array | None]]
+
+
+def _run_layer(
+    context: Context, experts: Array | None, x: Array, layer: Layer, added: _Added | None
+) -> tuple[Array, Array | None]:
+    x, _ = layer.mix(x, None, context)
+    x, experts = layer.feed_forward(x, context, experts)
+    return x if added is None else jnp.where(added.is_image, x + added.rows, x), experts
+
+
+def _score(
+    context: Context,
+    _: None,
+    x: Array,
+    norm: RMSNorm,
+    head: Linear,
+    targets: Array,
+    temperature: ArrayLike,
+) -> tuple[Array, None]:
+    # The head is cast for each chunk, so that its gradients add up in the given precision.
+    normed = context.backend.norm(x, norm.operands)
+    logits = _cast(head, x.dtype)(normed, context, dtype=jnp.float32)
+    if context.backend.exact:
+        temperatures = lax.optimization_barrier(jnp.full(len(x), temperature, jnp.float32))
+        table = logprob_table(Logits.of(logits), targets, 0, temperature=temperatures, exact=True)
+        return table[:, 0].view(jnp.float32), None
+    logits /= temperature
+    chosen = jnp.take_along_axis(logits, targets[:, None], axis=1, mode="clip")[:, 0]
+    return chosen - jax.nn.logsumexp(logits, axis=1), None
+
+
+def _step(
+    step: _Step, exact: Context | None, plain: Context, experts: Array | None, *operands: Any
+) -> Array:
+    """Runs a step, and keeps only its operands for the backward pass."""
+    if exact is None:
+        return jax.checkpoint(step)(plain, experts, *operands)[0]
+    return _exact_step(step, exact, plain, experts, operands)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _exact_step(
+    step: _Step, exact: Context, plain: Context, experts: Array | None, operands: tuple[Any, ...]
+) -> Array:
+    return step(exact, experts, *operands)[0]
+
+
+def _exact_forward(
+    step: _Step, exact: Context, plain: Context, experts: Array | None, operands: tuple[Any, ...]
+) -> tuple[Array, Any]:
+    # The experts are kept, since the plain pass might break a near tie the other way.
+    result, experts = step(exact, experts, *operands)
+    return result, (plain, experts, operands)
+
+
+def _plain_backward(step: _Step, kept: Any, cotangent: Array) -> tuple[Any, ...]:
+    plain, experts, operands = kept
+    _, pull_back = jax.vjp(lambda *operands: step(plain, experts, *operands)[0], *operands)
+    return None, None, None, pull_back(cotangent)
+
+
+_exact_step.defvjp(_exact_forward, _plain_backward)
+
+
+def _exact_backend(config: ModelConfig, dtype: DTypeLike) -> Backend:
+    """That of an engine on the device where JAX computes by default."""
+    check_exact(config)
+    device = jax.config.values["jax_default_device"]
+    if not isinstance(device, jax.Device):  # None, or the name of a platform
+        device = jax.local_devices(backend=device)[0]
+    group = config.num_heads // config.attention.num_kv_heads
+    return Backend.choose("auto", device, dtype, config.head_dim, group, exact=True)
+
+
+def _image_features(model: Decoder, images: BatchImages, dtype: DTypeLike) -> Array:
+    """[tokens, features]. The backward pass keeps one image's activations at a time."""
+    if model.vision is None:
+        raise ValueError(f"images was given, but this {model.config.architecture} takes none")
+
+    @jax.checkpoint
+    def encode(tower: Any, patches: Any) -> Array:
+        return _cast(tower, dtype)(patches, *images.normalization)
+
+    encoded = [lax.map(partial(encode, model.vision), stack) for stack in images.patches]
+    rows = jnp.concatenate([stack.reshape(-1, stack.shape[-1]) for stack in encoded])
+    return jnp.take(rows, images.sources.ravel(), axis=0, mode="clip")
 
 
 def _by_layer(config: ModelConfig, routed: ArrayLike, shape: tuple[int, ...]) -> list[Array]:
@@ -108,8 +244,8 @@ def _by_layer(config: ModelConfig, routed: ArrayLike, shape: tuple[int, ...]) ->
     return list(padded.reshape(-1, *wanted[2:]).swapaxes(0, 1))
 
 
-def _bind(config: ModelConfig, tensors: Mapping[str, Any]) -> Decoder:
-    """Joins tensors into the model's fused weights. The vision tower is left out."""
+def _bind(config: ModelConfig, tensors: Mapping[str, Any], with_tower: bool) -> Decoder:
+    """Joins tensors into the model's fused weights."""
     blueprint = build(config, jnp.float32)
     blocks = {}
     filled: set[str] = set()
@@ -124,7 +260,7 @@ def _bind(config: ModelConfig, tensors: Mapping[str, Any]) -> Decoder:
     tower = set(jax.tree.leaves(blueprint.bind(blueprint.weights).vision))
 
     def join(weight: Weight) -> Array | None:
-        if weight in tower:
+        if weight in tower and not with_tower:
             return None
         for name in weight.fills:
             if name not in filled:
@@ -135,47 +271,16 @@ def _bind(config: ModelConfig, tensors: Mapping[str, Any]) -> Decoder:
         joined = jnp.concatenate([blocks[name] for name in names], weight.fused_axis)
         return joined.reshape(weight.shape)
 
-    return blueprint.bind([join(weight) for weight in blueprint.weights])
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _CausalAttention:
-    """Dense attention within sequences of `length` tokens, for `chunk_size` positions at a time."""
-
-    length: int
-    chunk_size: int
-
-    def __call__(self, qkv: QKV, cache: None, window: int | None) -> tuple[Array, None]:
-        length = self.length
-        # q is [batch, length, kv_heads, group, head_dim], and k and v have no group.
-        q, k, v = (x.reshape(-1, length, *x.shape[1:]) for x in qkv.split())
-        scale = q.shape[-1] ** -0.5
-        einsum = partial(jnp.einsum, precision="highest" if q.dtype == jnp.float32 else None)
-        chunk = math.ceil(length / math.ceil(length / self.chunk_size))  # even, to pad little
-        reach = length if window is None else min(length, chunk + window - 1)
-
-        def attend_from(arguments: tuple[Array, Array]) -> Array:
-            start, queries = arguments
-            first = jnp.clip(start + chunk - reach, 0, length - reach)
-            keys, values = (jax.lax.dynamic_slice_in_dim(x, first, reach, axis=1) for x in (k, v))
-            # Padding stands at the last position, so that it too sees a key.
-            positions = jnp.minimum(start + jnp.arange(chunk), length - 1)
-            distance = positions[:, None] - (first + jnp.arange(reach))
-            is_seen = (distance >= 0) & (distance < (window or length))
-            scores = einsum("qbhgd,bkhd->bhgqk", queries, keys, preferred_element_type=jnp.float32)
-            weights = jax.nn.softmax(jnp.where(is_seen, scores * scale, -jnp.inf))
-            return einsum("bhgqk,bkhd->qbhgd", weights.astype(v.dtype), values)
-
-        by_position = _padded(q.swapaxes(0, 1), chunk)
-        chunks = by_position.reshape(-1, chunk, *by_position.shape[1:])
-        mixed = jax.lax.map(jax.checkpoint(attend_from), (jnp.arange(0, length, chunk), chunks))
-        mixed = mixed.reshape(by_position.shape)[:length]
-        return mixed.swapaxes(0, 1).reshape(-1, *q.shape[2:]), cache
+    leaves = map(join, blueprint.weights)
+    return blueprint.bind([blueprint.as_trained(*pair) for pair in enumerate(leaves)])
 
 
 def _cast(module: Module, dtype: DTypeLike) -> Module:
-    return jax.tree.map(lambda leaf: leaf.astype(dtype), module)
+    def cast(leaf: Array) -> Array:
+        # XLA may skip a rounding that is later widened, and the engine's weights have had theirs.
+        return leaf if leaf.dtype == dtype else widened(leaf.astype(dtype)).astype(dtype)
+
+    return jax.tree.map(cast, module)
 
 
 def _padded(rows: Array, multiple: int) -> Array:

@@ -42,7 +42,7 @@ ENGINE: dict[str, Foreign] = {
     "fully_sharded_loras": Foreign(bool),
     "lora_dtype": Foreign(str, ("auto",), "adapters have the model's dtype"),
     "enable_tower_connector_lora": Foreign(bool, (False,), "use merge_lora"),
-    "kv_cache_dtype": Foreign(str, ("auto",), "keys and values have the model's dtype"),
+    "calculate_kv_scales": Foreign(bool, (False,), "FP8 pages have no scales"),
     "pipeline_parallel_size": Foreign(int, (1,), "use tensor_parallel_size"),
     "data_parallel_size": Foreign(int, (1,), "build an engine for each GPU, or serve --replicas"),
     "enable_expert_parallel": Foreign(bool, (False,), "use tensor_parallel_size"),

@@ -143,7 +143,7 @@ class Decoder(nnx.Module):
         """What `trunk` has left, for those rows [rows, hidden] whose logits are wanted."""
         if self._unfinished_layer is not None:
             x, _ = self._unfinished_layer.feed_forward(x, context)
-        return self.norm(x)
+        return context.backend.norm(x, self.norm.operands)
 
     @property
     def _unfinished_layer(self) -> Layer | None:

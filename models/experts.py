@@ -13,7 +13,6 @@ from jaxserve.models.linear import Linear
 from jaxserve.models.mlp import GatedMLP
 from jaxserve.models.norms import RMSNorm
 from jaxserve.models.spec import ExpertsSpec, MLPSpec
-from jaxserve.ops.experts.routing import route
 
 
 class SharedExpert(nnx.Module):
@@ -50,14 +49,15 @@ class Experts(nnx.Module):
         self, x: jax.Array, norm: RMSNorm, context: Context, replayed: jax.Array | None = None
     ) -> tuple[jax.Array, jax.Array]:
         """`x + experts(norm(x))` for x [rows, hidden], and the experts used [rows, top_k]."""
-        normed = norm(x)
+        backend = context.backend
+        normed = backend.norm(x, norm.operands)
         # In float32, since rounded logits would often tie.
         logits = self.router(normed, context, dtype=jnp.float32)
-        routing = route(logits, self.spec.top_k, self.spec.normalize, replayed)
+        routing = backend.route(logits, self.spec.top_k, self.spec.normalize, replayed)
         if self.shared is not None:
-            x += self.shared(normed, context)
+            x = backend.add(x, self.shared(normed, context))
         weights = self.gate_up.get_value(), self.down.get_value()
-        return x + context.backend.experts(normed, *weights, routing), routing.experts
+        return backend.add(x, backend.experts(normed, *weights, routing)), routing.experts
 
 
 def _stacked(

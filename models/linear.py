@@ -66,7 +66,8 @@ class Linear(nnx.Module):
         """`residual + result_norm(self(x))`, with which a block ends."""
         if result_norm is None:
             return self(x, context, residual=residual)
-        return residual + result_norm(self(x, context))
+        backend = context.backend
+        return backend.add(residual, backend.norm(self(x, context), result_norm.operands))
 
     def __call__(
         self,

@@ -10,7 +10,6 @@ from jaxserve.models.context import Context
 from jaxserve.models.linear import Linear
 from jaxserve.models.norms import RMSNorm
 from jaxserve.models.spec import MLPSpec
-from jaxserve.ops.linear.xla import gate
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -47,5 +46,6 @@ class GatedMLP(nnx.Module):
         if self.activation == "silu":  # the gate that the kernels fuse
             inner = self.gate_up(x, context, norm=norm, gated=True)
         else:
-            inner = gate(self.gate_up(x, context, norm=norm), ACTIVATIONS[self.activation])
+            assert self.activation == "gelu_pytorch_tanh"
+            inner = context.backend.gelu_gate(self.gate_up(x, context, norm=norm))
         return self.down.add_to(x, inner, context, result_norm)

@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxserve.ops.attention import kv
 from jaxserve.ops.collectives import shard_start, sum_shards
 from jaxserve.ops.exact import xla as exact_xla
 from jaxserve.ops.exact.arithmetic import rounded, settle
+from jaxserve.ops.experts import exact as exact_experts
 from jaxserve.ops.experts import mixture
-from jaxserve.ops.experts.routing import Routing
+from jaxserve.ops.experts.routing import Routing, route
 from jaxserve.ops.linear import xla
 from jaxserve.ops.linear.blocks import Blocks, Shape, choose_blocks
 from jaxserve.ops.linear.low_rank import Factors, shrink
@@ -45,8 +47,14 @@ class Backend:
         head_dim: int,
         group: int,
         exact: bool = False,
+        page_dtype: DTypeLike | None = None,  # if not `dtype`
     ) -> Backend:
         kernel = choose_kernel(requested, device, dtype, head_dim, group)
+        if kernel == "ampere" and page_dtype == kv.FP8:
+            raise ValueError(
+                "kv_cache_dtype='fp8' is not supported by the ampere attention kernel: "
+                "leave it out, or take the far slower attention_kernel='xla'"
+            )
         if exact and kernel != "hopper" and device.platform != "cpu":
             obstacle = _obstacle("hopper", device, dtype, head_dim, group)
             raise ValueError(
@@ -72,6 +80,10 @@ class Backend:
 
     def add(self, x: jax.Array, y: jax.Array) -> jax.Array:
         return exact_xla.add(x, y) if self.exact else x + y
+
+    def gelu_gate(self, sums: jax.Array) -> jax.Array:
+        """gelu(gate) * up, which no product fuses: [rows, 2 * inner] to [rows, inner]."""
+        return exact_xla.gelu_gate(sums) if self.exact else xla.gate(sums, jax.nn.gelu)
 
     def linear(
         self,
@@ -151,6 +163,12 @@ class Backend:
         y = self._sum_of_products(x, weight, shrunk, factors.b)
         return _finish(y, bias, gated, residual, all_reduce)
 
+    def route(
+        self, logits: jax.Array, top_k: int, normalize: bool, replayed: jax.Array | None = None
+    ) -> Routing:
+        """See `ops.experts.routing.route`."""
+        return (exact_experts.route if self.exact else route)(logits, top_k, normalize, replayed)
+
     def experts(
         self,
         x: jax.Array,  # [tokens, hidden]
@@ -159,7 +177,7 @@ class Backend:
         routing: Routing,
     ) -> jax.Array:  # [tokens, hidden]
         """For each token, the sum of its experts' results, each times its share."""
-        return mixture.mix(self.kernel, x, gate_up, down, routing)
+        return mixture.mix(self.kernel, x, gate_up, down, routing, self.exact)
 
     def experts_workspace(
         self, choices: int, count: int, inner: int, hidden: int, dtype: DTypeLike

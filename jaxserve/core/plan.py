@@ -61,6 +61,7 @@ class Scoring(NamedTuple):
     offset: int  # in the chunk, of the hidden state that scores the first of them
     tokens: np.ndarray
     top: int
+    temperature: float
 
 
 class ImageRun(NamedTuple):

@@ -24,6 +24,7 @@ class PromptScores:
 
     def __init__(self, top: int, page_size: int) -> None:
         self.top = top
+        self.temperature = 1.0  # Any other needs a salt of its own, as cached pages keep scores.
         self.page_size = page_size
         self.width = table_width(top)
         self.planned = 1  # positions before this are accounted for; the first has no score

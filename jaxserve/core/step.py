@@ -116,7 +116,8 @@ class Step:
     ) -> None:
         first = scores.planned
         if first < len(tokens):
-            self._scorings.append(Scoring(chunk, first - 1 - start, tokens[first:], scores.top))
+            rows = chunk, first - 1 - start, tokens[first:]
+            self._scorings.append(Scoring(*rows, scores.top, scores.temperature))
             self.score_destinations += scores.plan(len(tokens))
 
     def to_plan(self) -> Plan:

@@ -3,18 +3,59 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxserve.core.request import Request
+from jaxserve.engine.engine import Engine
 from jaxserve.engine.intake import Intake
+from jaxserve.engine.loras import LoRARequests
 from jaxserve.errors import EngineError
 from jaxserve.inputs import PromptType
 from jaxserve.outputs import ContinuationScore, RequestOutput
+from jaxserve.runtime.geometry import Geometry
+from jaxserve.sampling_params import SamplingParams
 from jaxserve.text.codec import Codec
+from jaxserve.validation import GREEDY_BELOW, MAX_TEMPERATURE
 
 Tokens = str | Sequence[int]
+
+
+def scoring_requests(
+    engine: Engine,
+    contexts: Sequence[Tokens],
+    continuations: Sequence[Tokens],
+    temperature: float,
+    lora_request: LoRARequests,
+) -> tuple[list[Request], list[int]]:
+    """A request for each pair, and where its continuation starts."""
+    temperature = _checked_temperature(temperature, engine.runner.geometry)
+    prompts, starts = continuation_prompts(engine.intake, contexts, continuations)
+    params = SamplingParams(max_tokens=0, prompt_logprobs=0, temperature=0, detokenize=False)
+    requests = engine.prepare(prompts, [params] * len(prompts), lora_request=lora_request)
+    if temperature != 1:
+        for request in requests:
+            assert request.prompt.scores
+            request.prompt.scores.temperature = temperature
+            request.prompt.salt = f"\0scored at {temperature!r}"
+    return requests, starts
+
+
+def _checked_temperature(temperature: Any, geometry: Geometry) -> float:
+    """As the sampler takes it: a greedy row reports its logprobs at 1."""
+    is_number = isinstance(temperature, numbers.Real) and not isinstance(temperature, bool)
+    if not is_number or not 0 <= float(temperature) <= MAX_TEMPERATURE:
+        raise ValueError(f"temperature must be from 0 to {MAX_TEMPERATURE}, not {temperature!r}")
+    temperature = float(temperature) if temperature >= GREEDY_BELOW else 1.0
+    if temperature != 1 and not geometry.scores_with_temperature:
+        raise ValueError(
+            f"temperature={temperature} needs logprobs_mode='temperature_logprobs' or "
+            "'processed_logprobs'; this engine's logprobs are raw, in sampling and in scoring"
+        )
+    return temperature
 
 
 def continuation_prompts(

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxserve.config import MAX_LOGIT_BIASES, EngineConfig
+from jaxserve.models.exact import check_exact
 from jaxserve.models.spec import CacheSpec, ModelConfig
 from jaxserve.models.weights.checkpoint import Checkpoint
-from jaxserve.ops.attention import Attention
+from jaxserve.ops.attention import Attention, kv
 from jaxserve.ops.backend import Backend
 from jaxserve.ops.sampling.logits import BLOCK
 from jaxserve.runtime.devices.support import default_dtype
@@ -50,6 +51,7 @@ class Geometry:
     lists_experts: bool = False  # for `enable_return_routed_experts`
     speculation: Speculation | None = None
     snapshots: int = 0  # of recurrent states, for the prefix cache
+    page_dtype: Any = None  # of keys and values, if not `dtype`
     pages: int = 0  # the memory plan sets this
 
     @classmethod
@@ -61,8 +63,12 @@ class Geometry:
         max_model_len = config.max_model_len or model.max_length
         model.check_length(max_model_len)
         group = model.num_heads // model.attention.stored_kv_heads(mesh.size)
+        page_dtype = kv.page_dtype(config.kv_cache_dtype, dtype)
+        exact = config.batch_invariant
+        if exact:
+            check_exact(model)
         backend = Backend.choose(
-            config.attention_kernel, device, dtype, model.head_dim, group, config.batch_invariant
+            config.attention_kernel, device, dtype, model.head_dim, group, exact, page_dtype
         )
         if config.enable_return_routed_experts and model.experts is None:
             raise ValueError(
@@ -93,6 +99,7 @@ class Geometry:
             lists_experts=config.enable_return_routed_experts,
             speculation=config.speculation,
             snapshots=max(config.max_num_seqs // 4, 4) if takes_snapshots else 0,
+            page_dtype=page_dtype,
         )
 
     @cached_property
@@ -162,7 +169,12 @@ class Geometry:
     @cached_property
     def caches(self) -> tuple[CacheSpec, ...]:
         """One for each layer."""
-        return self.model.caches(self.page_size, self.dtype, self.mesh.size)
+        caches = self.model.caches(self.page_size, self.dtype, self.mesh.size)
+        if self.page_dtype is None:
+            return caches
+        # Only keys and values take the pages' dtype. A recurrent state keeps its own.
+        paged = self.model.caches(self.page_size, self.page_dtype, self.mesh.size)
+        return tuple(b if b.resumes_anywhere else a for a, b in zip(caches, paged, strict=True))
 
     @property
     def paged_caches(self) -> list[CacheSpec]:
@@ -180,13 +192,19 @@ class Geometry:
     @cached_property
     def token_buckets(self) -> tuple[int, ...]:
         """Sizes of the forward program."""
-        return _up_to(_GPU_TOKENS if self.on_gpu else _CPU_TOKENS, self.max_tokens)
+        return self._buckets(_GPU_TOKENS if self.on_gpu else _CPU_TOKENS, self.max_tokens)
 
     @cached_property
     def row_buckets(self) -> tuple[int, ...]:
         """Sizes of the programs that work on one row a draw."""
-        most = min(self.max_rows, self.max_tokens)
-        return _up_to(_GPU_ROWS if self.on_gpu else _CPU_ROWS, most)
+        most = max(min(self.max_rows, self.max_tokens), 8 * self.backend.exact)
+        return self._buckets(_GPU_ROWS if self.on_gpu else _CPU_ROWS, most)
+
+    def _buckets(self, sizes: Sequence[int], most: int) -> tuple[int, ...]:
+        if self.backend.exact:
+            # Its products take rows in eights, and XLA rewrites arithmetic on a single row.
+            return _up_to([max(size, 8) for size in sizes], most)
+        return _up_to(sizes, most)
 
     @property
     def processor_buckets(self) -> tuple[int, ...]:
@@ -213,6 +231,11 @@ class Geometry:
         """Sizes of the program for prompt logprobs, which runs as often as a step needs."""
         sizes = (128, 512, 2048) if self.on_gpu else (16, 256)
         return sizes[: bisect.bisect_left(sizes, self.max_tokens) + 1]
+
+    @property
+    def scores_with_temperature(self) -> bool:
+        """Scoring can give what sampling reports, and raw logprobs have no temperature."""
+        return self.logprobs_mode != "raw_logprobs"
 
     @property
     def score_chunk(self) -> int:

@@ -140,9 +140,10 @@ class Launcher:
     def _score(self, plan: Plan, offsets: np.ndarray) -> list[jax.Array]:
         """Prompt logprobs, in as many calls as the positions take. Only the last is padded."""
         parts = []
-        for chunk, offset, tokens, _ in plan.scorings:
-            parts.append((offsets[chunk] + offset + np.arange(len(tokens)), tokens))
-        pairs = np.hstack(parts)
+        for chunk, offset, tokens, _, temperature in plan.scorings:
+            rows = offsets[chunk] + offset + np.arange(len(tokens))
+            parts.append((rows, tokens, np.full(len(tokens), temperature, "f4").view(np.int32)))
+        pairs = np.hstack(parts)[: 2 + self._geometry.scores_with_temperature]
         most = self._geometry.max_logprobs
         top = most if any(scoring.top > 1 for scoring in plan.scorings) else min(1, most)
         sizes = self._geometry.score_buckets
@@ -150,7 +151,7 @@ class Launcher:
         while pairs.size:
             left = pairs.shape[1]
             size = max((size for size in sizes if 0.7 * size <= left), default=sizes[0])
-            padded = np.zeros((2, size), np.int32)
+            padded = np.zeros((len(pairs), size), np.int32)
             padded[:, : min(left, size)] = pairs[:, :size]
             tables.append(_start_reading(self._executor.run(f"score_top{top}", size, padded)))
             pairs = pairs[:, size:]

@@ -16,19 +16,24 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxserve.ops.attention import hopper_merge
+from jaxserve.ops.attention import hopper_merge, kv
 from jaxserve.ops.attention.merge import MASKED, overlay
 from jaxserve.ops.attention.tiles import BLOCK, Tile, Tiling
 from jaxserve.ops.attention.window import WindowTiling
-from jaxserve.ops.mosaic import WARPS, load, spread
+from jaxserve.ops.mosaic import WARPS, load, spread, store
 
 RESIDENT = 264  # Thread blocks that an H100 runs at once.
 STAGES = 2  # Blocks of keys, and of values, in shared memory.
+FP8_STAGES = 3  # These are half the size, and one more buffer takes a block once it is widened.
 WAVES = 4  # The grid fills the card this often. Any more tiles are second turns for its blocks.
 PANEL = 128  # Columns of a staging buffer. Wider rows would meet in the same memory banks.
 KEYS, VALUES = 0, 1
 MATRIX = plgpu.Layout.WGMMA
 COLUMN = plgpu.Layout.WGMMA.reduce(1)
+# For widening FP8: each lane reads eight numbers at a time.
+EIGHTS = plgpu.Layout.TILED(
+    plgpu.Tiling(((16, 64), (4, 64), (8,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
+)
 
 Softmax = tuple[jax.Array, jax.Array, jax.Array]  # the output, peak and total so far
 
@@ -103,10 +108,15 @@ def run_tiles(
 
         lax.while_loop(lambda index: Tile.read(refs.work, index).tokens > 0, run, worker)
 
-    def shared(shape: tuple[int, ...], rows_together: int) -> Any:
-        transforms = plgpu.TilingTransform((rows_together, 64)), plgpu.SwizzleTransform(128)
-        return plgpu.SMEM(shape, q.dtype, transforms=transforms)
+    def shared(shape: tuple[int, ...], rows_together: int, dtype: Any = q.dtype) -> Any:
+        swizzle = min(128, shape[-1] * dtype.itemsize)
+        tiles = plgpu.TilingTransform((rows_together, swizzle // dtype.itemsize))
+        return plgpu.SMEM(shape, dtype, transforms=(tiles, plgpu.SwizzleTransform(swizzle)))
 
+    stages = STAGES
+    if pages.dtype == kv.FP8:
+        stages = FP8_STAGES
+        more_scratch["widened"] = shared((BLOCK, head_dim), 8)
     staging = [shared((height, min(head_dim, PANEL)), 1) for _ in spans(head_dim)]
     by_head = q.swapaxes(0, 1).reshape(kv_heads, tokens * group, head_dim)
     return plgpu.kernel(
@@ -115,10 +125,10 @@ def run_tiles(
         scratch_types={
             # The tensor cores want rows in eights, but a tile starts and ends at any row.
             "queries": plgpu.RefUnion(staging, shared((height, head_dim), 8)),
-            "blocks": shared((2 * STAGES, BLOCK, head_dim), 8),
+            "blocks": shared((2 * stages, BLOCK, head_dim), 8, pages.dtype),
             "queries_ready": plgpu.Barrier(num_arrivals=len(staging)),
             "block_ready": plgpu.Barrier(
-                num_arrivals=BLOCK // tiling.page_size, num_barriers=2 * STAGES
+                num_arrivals=BLOCK // tiling.page_size, num_barriers=2 * stages
             ),
             **more_scratch,
         },
@@ -169,12 +179,14 @@ def start_tile(
     blocks: Any,
     queries_ready: Any,
     block_ready: Any,
+    widened: Any = None,
 ) -> tuple[jax.Array, Callable[[jax.Array, Softmax], Softmax]]:
     """Fetches the queries and the first blocks.
 
     Gives the number of blocks, and the function to call for each in turn.
     """
     staging, q = queries
+    stages = blocks.shape[0] // 2
     kv_heads, _, head_dim = refs.q.shape
     panels = list(zip(staging, spans(head_dim), strict=True))
     group = tiling.group
@@ -195,7 +207,7 @@ def start_tile(
         return [(refs.table[tile.row, column] * kv_heads + head) * 2 for column in columns]
 
     def buffer_of(step: jax.Array, kind: Any) -> jax.Array:
-        return lax.rem(step, STAGES) * 2 + kind
+        return lax.rem(step, stages) * 2 + kind
 
     def fetch(step: jax.Array, kind: Any, pages: list[jax.Array]) -> None:
         buffer = buffer_of(step, kind)
@@ -203,16 +215,25 @@ def start_tile(
             target = blocks.at[buffer, pl.ds(i * page_size, page_size)]
             plgpu.copy_gmem_to_smem(refs.pages.at[page + kind], target, block_ready.at[buffer])
 
+    def receive(buffer: jax.Array) -> Any:
+        """Waits for a block, and gives it in the type of the queries."""
+        plgpu.barrier_wait(block_ready.at[buffer])
+        if widened is None:
+            return blocks.at[buffer]
+        store(widened, load(blocks.at[buffer], EIGHTS).astype(widened.dtype))
+        plgpu.commit_smem()
+        return widened
+
     def add_block(step: jax.Array, carry: Softmax) -> Softmax:
         output, peak, total = carry
         first_key = tile.start + step * BLOCK
-        ahead = step + STAGES
-        keys = buffer_of(step, KEYS)
-        values = buffer_of(step, VALUES)
+        ahead = step + stages
+        key_buffer = buffer_of(step, KEYS)
+        value_buffer = buffer_of(step, VALUES)
         upcoming = find_pages(ahead)
 
         def query_times_keys(accumulator: Any) -> jax.Array:
-            plgpu.wgmma(accumulator, q, blocks.at[keys].transpose((1, 0)))
+            plgpu.wgmma(accumulator, q, keys.transpose((1, 0)))
             return accumulator[...]
 
         def hide_later_keys(scores: jax.Array) -> jax.Array:
@@ -221,7 +242,7 @@ def start_tile(
             key = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=MATRIX)
             return jnp.where(key <= across(last_seen, scores), scores, -jnp.inf)
 
-        plgpu.barrier_wait(block_ready.at[keys])
+        keys = receive(key_buffer)
         scores = pl.run_scoped(query_times_keys, plgpu.ACC((height, BLOCK), jnp.float32))
         pl.when(ahead < steps)(lambda: fetch(ahead, KEYS, upcoming))
         seen_by_all = lax.min(tile.position + 1, tile.stop)
@@ -237,11 +258,9 @@ def start_tile(
         weights = weights.astype(q.dtype)
         output *= across(decay, output)
 
-        plgpu.barrier_wait(block_ready.at[values])
-        pl.when(first_key + BLOCK > tile.stop)(
-            lambda: _clear_tail(blocks.at[values], tile.stop - first_key)
-        )
-        add_values = pl.run_state(lambda acc: plgpu.wgmma(acc, weights, blocks.at[values]))
+        values = receive(value_buffer)
+        pl.when(first_key + BLOCK > tile.stop)(lambda: _clear_tail(values, tile.stop - first_key))
+        add_values = pl.run_state(lambda acc: plgpu.wgmma(acc, weights, values))
         output = add_values(plgpu.ACC.init(output))
         pl.when(ahead < steps)(lambda: fetch(ahead, VALUES, upcoming))
         return output, new_peak, total
@@ -250,7 +269,7 @@ def start_tile(
         own_queries = refs.q.at[head, pl.ds(tile.token * group, height), columns]
         plgpu.copy_gmem_to_smem(own_queries, panel, queries_ready)
 
-    @pl.loop(0, 2 * lax.min(steps, STAGES))
+    @pl.loop(0, 2 * lax.min(steps, stages))
     def _fill_pipeline(buffer: jax.Array) -> None:
         step, kind = _divmod(buffer, 2)
         fetch(step, kind, find_pages(step))

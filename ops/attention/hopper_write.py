@@ -15,6 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxserve.ops.attention import kv
 from jaxserve.ops.attention.qkv import QKV
 from jaxserve.ops.exact.xla import shortened
 from jaxserve.ops.mosaic import WARPS, load, row_for_each_warp, spread, store
@@ -57,7 +58,7 @@ def rotate_and_write(
         operands["k_scale"] = qkv.k_norm.scale
 
     def run(*arrays: Any) -> None:
-        *sources, cache, q, staging = arrays
+        *sources, cache, q, (staging, *narrow) = arrays
         refs = dict(zip(operands, sources, strict=True))
         first = lax.axis_index("tokens") * height
         own = pl.ds(first, height)
@@ -86,7 +87,10 @@ def rotate_and_write(
 
             @pl.when(page < page_count)
             def _write() -> None:
-                plgpu.copy_smem_to_gmem(staging.at[pl.ds(token, 1)], cache.at[pl.ds(line, 1)])
+                if narrow:
+                    plgpu.copy_smem_to_gmem(narrow[0].at[token, :head_dim], cache.at[line])
+                else:
+                    plgpu.copy_smem_to_gmem(staging.at[pl.ds(token, 1)], cache.at[pl.ds(line, 1)])
 
             return refs["cache_indices"][first + lax.min(token + 1, height - 1)]
 
@@ -113,6 +117,9 @@ def rotate_and_write(
         for span, query_or_key, value in zip(halves, rotated, plain, strict=True):
             result = jnp.where(head <= group, query_or_key, value)
             store(staging.at[:, span], result.astype(staging.dtype))
+        if narrow:  # Read again, since the conversion takes two numbers at a time.
+            whole = load(staging, row_for_each_warp(head_dim)).astype(jnp.float32)
+            store(narrow[0].at[:, :head_dim], kv.stored(whole, pages.dtype))
         plgpu.commit_smem()
 
         @pl.when(head < group)
@@ -126,13 +133,16 @@ def rotate_and_write(
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def rotate_and_write(*arrays: Any) -> None:
-        pl.run_scoped(functools.partial(run, *arrays), plgpu.SMEM((height, head_dim), pages.dtype))
+        buffers = [plgpu.SMEM((height, head_dim), qkv.fused.dtype)]
+        if pages.dtype == kv.FP8:  # A copy starts at a multiple of 128 bytes.
+            buffers.append(plgpu.SMEM((height, max(head_dim, 128)), pages.dtype))
+        pl.run_scoped(functools.partial(run, *arrays), buffers)
 
     cache = jax.new_ref(pages.reshape(-1, head_dim))
     # Not `plgpu.kernel`, which in jax 0.10 cannot write to an operand.
     by_head = pl.kernel(
         rotate_and_write,
-        out_type=jax.ShapeDtypeStruct((kv_heads, tokens, group, head_dim), pages.dtype),
+        out_type=jax.ShapeDtypeStruct((kv_heads, tokens, group, head_dim), qkv.fused.dtype),
         mesh=plgpu.Mesh(
             grid=(pl.cdiv(tokens, height), kv_heads, heads),
             grid_names=("tokens", "kv_head", "head"),

@@ -24,9 +24,11 @@ def full_attention(
     blocks = q.reshape(-1, block, heads, head_dim).swapaxes(1, 2)
     k, v = k.swapaxes(0, 1), v.swapaxes(0, 1)
 
+    attend = jax.checkpoint(_attend)  # A backward pass would otherwise keep every block's scores.
+
     def answer(index: jax.Array, blocks: jax.Array) -> jax.Array:
         # In place. Given a fresh output, XLA allocates every layer's before the first one runs.
-        mixed = _attend(blocks[index], k, v, windows >= 0)
+        mixed = attend(blocks[index], k, v, windows >= 0)
         return jax.lax.dynamic_update_index_in_dim(blocks, mixed, index, axis=0)
 
     mixed = jax.lax.fori_loop(0, len(blocks), answer, blocks)

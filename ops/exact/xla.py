@@ -3,6 +3,8 @@
 Each settles its inputs, since XLA may have skipped their rounding, and rounds its result.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -57,6 +59,14 @@ def gate(sums: jax.Array) -> jax.Array:
     """silu(gate) * up: float32 [rows, 2 * inner] to [rows, inner]."""
     gate, up = jnp.split(sums, 2, axis=1)
     return settle(settle(jax.nn.silu(gate)) * up)
+
+
+def gelu_gate(sums: jax.Array) -> jax.Array:
+    """gelu(gate) * up, with GELU's tanh form: [rows, 2 * inner] to [rows, inner]."""
+    gate, up = jnp.split(settle(sums), 2, axis=1)
+    cubic = settle(0.044715 * settle(settle(gate * gate) * gate))
+    bend = settle(jnp.tanh(settle(math.sqrt(2 / math.pi) * settle(gate + cubic))))
+    return rounded(settle(0.5 * gate * settle(1 + bend)) * up, sums.dtype)
 
 
 def add(x: jax.Array, y: jax.Array) -> jax.Array:

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxserve.ops.collectives import sum_shards
+from jaxserve.ops.exact.xla import ROWS
+from jaxserve.ops.experts import exact as exact_experts
 from jaxserve.ops.experts import xla
 from jaxserve.ops.experts.routing import Routing, lay_out, most_tiles
 from jaxserve.ops.fp8.quantized import FP8Weight
@@ -13,7 +15,9 @@ from jaxserve.ops.fp8.xla import rounded_input, rounded_weight
 Stack = jax.Array | FP8Weight  # [experts, halves, outputs, inputs]
 
 
-def mix(kernel: str, x: jax.Array, gate_up: Stack, down: Stack, routing: Routing) -> jax.Array:
+def mix(
+    kernel: str, x: jax.Array, gate_up: Stack, down: Stack, routing: Routing, exact: bool = False
+) -> jax.Array:
     """See `Backend.experts`."""
     count, _, inner, hidden = gate_up.shape
     product = xla.grouped_product
@@ -23,10 +27,15 @@ def mix(kernel: str, x: jax.Array, gate_up: Stack, down: Stack, routing: Routing
 
         product = hopper.grouped_product
         height = _kernel_height(height)
+    elif exact:
+        product = exact_experts.grouped_product
+        height = ROWS
     tiles = lay_out(routing.experts, count, height)
     y, weight = _operands(x, gate_up, is_normed=True)
     y = product(y[tiles.sources], weight, tiles.owners)
     y = product(*_operands(y, down, is_normed=False), tiles.owners)
+    if exact:
+        return exact_experts.weighted_sum(y[tiles.rows], routing.shares)
     total = (y[tiles.rows] * routing.shares[:, :, None]).sum(axis=1)
     return sum_shards(total.astype(x.dtype))
 

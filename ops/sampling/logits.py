@@ -46,9 +46,14 @@ class Logits(NamedTuple):
         return jnp.take_along_axis(self.values, blocks[..., None], axis=1, mode="clip")
 
 
-def mass(weights: jax.Array, axis: int | tuple[int, ...], exact: bool) -> jax.Array:
+def mass(
+    weights: jax.Array, axis: int | tuple[int, ...], exact: bool, keepdims: bool = False
+) -> jax.Array:
     """The sum of weights from 0 to 1. If `exact`, a row's does not depend on the count of rows."""
-    return sum_of_fractions(weights, axis) if exact else weights.sum(axis=axis)
+    if not exact:
+        return weights.sum(axis=axis, keepdims=keepdims)
+    total = sum_of_fractions(weights, axis)
+    return jnp.expand_dims(total, axis) if keepdims else total
 
 
 def top_k(logits: Logits, k: int) -> tuple[jax.Array, jax.Array]:

@@ -28,7 +28,7 @@ def logprob_table(
     values = jnp.take_along_axis(logits.flat, tokens[:, None], axis=1, mode="clip")
     # The rank and the normaliser come from the same single pass over the logits.
     labels = 1 + jnp.sum(logits.flat > values, axis=1, keepdims=True, dtype=jnp.int32)
-    total = mass(jnp.exp(scaled(peak - logits.flat, cutoff, temperature)), 1, exact)[:, None]
+    total = mass(jnp.exp(scaled(peak - logits.flat, cutoff, temperature)), 1, exact, keepdims=True)
     if top:
         best, ids = top_k(logits, top)
         values = jnp.hstack([values, best])
@@ -57,12 +57,13 @@ def _pairs(logprobs: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def scan_rows(
-    function: Callable[[jax.Array, jax.Array], jax.Array],
+    function: Callable[..., jax.Array],
     hidden: jax.Array,  # [rows, hidden]; rows is a multiple of `chunk`
     tokens: jax.Array,  # [rows]
     chunk: int,
+    *more: jax.Array,  # each [rows]: further arguments of the function
 ) -> jax.Array:
     """Applies a vocabulary-wide function chunk by chunk, so one chunk's logits exist at a time."""
-    chunks = hidden.reshape(-1, chunk, hidden.shape[-1]), tokens.reshape(-1, chunk)
+    chunks = [x.reshape(-1, chunk, *x.shape[1:]) for x in (hidden, tokens, *more)]
     _, results = lax.scan(lambda _, rows: (None, function(*rows)), None, chunks)
     return results.reshape(len(tokens), *results.shape[2:])

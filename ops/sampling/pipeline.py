@@ -87,6 +87,7 @@ def sample(
     logprobs_mode: str,
     max_logprobs: int,
     lists_survivors: bool = False,
+    exact: bool = False,  # as in `Backend`
 ) -> Sampled:
     # Greedy rows are not filtered, and report their logprobs at temperature 1.
     greedy = options.temperature == 0
@@ -94,12 +95,12 @@ def sample(
     top_k = jnp.where(greedy, 0, options.top_k)
     top_p = jnp.where(greedy, 1, options.top_p)
 
-    cutoff, shortlist = filters.apply(logits, temperature, top_k, top_p, options.is_beam > 0)
+    cutoff, shortlist = filters.apply(logits, temperature, top_k, top_p, options.is_beam > 0, exact)
     cutoff = jnp.where(greedy, jnp.inf, jnp.minimum(cutoff, options.min_p_depth))
     keys = jnp.stack([options.key_high, options.key_low], axis=1).view(jnp.uint32)
-    tokens = draw(logits, cutoff, temperature, greedy, keys, positions)
+    tokens = draw(logits, cutoff, temperature, greedy, keys, positions, exact)
 
-    by_mode: dict[str, Callable[[int], Array]] = {
+    by_mode: dict[str, Callable[..., Array]] = {
         "raw_logprobs": partial(logprob_table, raw, tokens),
         "temperature_logprobs": partial(logprob_table, raw, tokens, temperature=temperature),
         "processed_logprobs": partial(
@@ -112,12 +113,12 @@ def sample(
     has_beams = options.is_beam.any()
 
     def table(top: int) -> Array:
-        return lax.dynamic_update_slice(blank, by_mode[logprobs_mode](top), (0, 0))
+        return lax.dynamic_update_slice(blank, by_mode[logprobs_mode](top, exact=exact), (0, 0))
 
     def reports() -> tuple[Array, Array]:
         logprobs = compute_if(level == 1, partial(table, 0), blank)
         logprobs = compute_if(level == 2, partial(table, max_logprobs), logprobs)
-        candidates = partial(beam_candidates, raw, *shortlist)
+        candidates = partial(beam_candidates, raw, *shortlist, exact)
         return logprobs, compute_if(has_beams, candidates, no_candidates)
 
     reported = compute_if((level > 0) | has_beams, reports, (blank, no_candidates))

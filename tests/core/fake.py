@@ -150,7 +150,7 @@ class FakeDevice:
                 assert slot.table[column] == pages[column], "attention would share a wrong page"
 
         scores = []
-        for chunk, offset, scored, _ in plan.scorings:
+        for chunk, offset, scored, *_ in plan.scorings:
             number, start, stop, *_ = chunks[chunk]
             assert offset >= 0 and start + offset + len(scored) <= stop, "no hidden state"
             for length, token in enumerate(scored.tolist(), start + offset + 1):

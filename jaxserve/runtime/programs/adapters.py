@@ -13,6 +13,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from jaxserve.models.context import Context
 from jaxserve.models.weights.adapter_layout import AdapterLayout
+from jaxserve.ops.backend import Backend
 from jaxserve.ops.collectives import shard_start
 from jaxserve.runtime.programs.program import Program
 from jaxserve.runtime.programs.state import ints
@@ -46,6 +47,8 @@ def adapters_of(layout: AdapterLayout, numbers: Array | None, rows: Array) -> Ar
     return jnp.take(numbers, rows, axis=0, mode="clip") == jnp.arange(1, layout.count + 1)
 
 
-def finishing_context(layout: AdapterLayout, hidden_adapters: Array | None, rows: Array) -> Context:
-    """For the last MLP, on these rows of the `hidden` buffer."""
-    return Context(adapters=adapters_of(layout, hidden_adapters, rows))
+def finishing_context(
+    backend: Backend, layout: AdapterLayout, hidden_adapters: Array | None, rows: Array
+) -> Context:
+    """For the last MLP and the head, on these rows of the `hidden` buffer."""
+    return Context(backend.for_logits, adapters=adapters_of(layout, hidden_adapters, rows))

@@ -47,8 +47,8 @@ def model_programs(geometry: Geometry, layout: AdapterLayout) -> Iterator[Progra
             yield Program(
                 f"score_top{top}",
                 size,
-                partial(score, layout, top, min(size, geometry.score_chunk)),
-                inputs=(ints(2, size),),
+                partial(score, geometry, layout, top),
+                inputs=(ints(2 + geometry.scores_with_temperature, size),),
                 reads=("weights", "factors", "hidden", "hidden_adapters"),
             )
 
@@ -127,22 +127,28 @@ def _by_token(routed: dict[int, Array], layers: int) -> Array:
 
 
 def score(
+    geometry: Geometry,
     layout: AdapterLayout,
     top: int,
-    chunk: int,
     weights: list[Array],
     factors: list[Array],
     hidden: Array,
     hidden_adapters: Array | None,
-    pairs: Array,
+    inputs: Array,
 ) -> tuple[Array]:
-    """Prompt logprobs, for `pairs` [2, positions] of a hidden row and the token that follows it."""
+    """Prompt logprobs, for `inputs` [2, positions] of a hidden row and the token that follows it.
+
+    A third row has the float32 bits of the temperatures.
+    """
     model = layout.bind(weights, factors)
-    rows, tokens = pairs
+    rows, tokens, *temperatures = inputs
+    exact = geometry.backend.exact
 
-    def table(x: Array, tokens: Array) -> Array:
-        return logprob_table(Logits.of(model.logits(x, Context())), tokens, top)
+    def table(x: Array, tokens: Array, temperatures: Array | None = None) -> Array:
+        logits = Logits.of(model.logits(x, context))
+        return logprob_table(logits, tokens, top, temperature=temperatures, exact=exact)
 
-    context = finishing_context(layout, hidden_adapters, rows)
+    context = finishing_context(geometry.backend, layout, hidden_adapters, rows)
     x = model.finish(jnp.take(hidden, rows, axis=0, mode="clip"), context)
-    return (scan_rows(table, x, tokens, chunk),)
+    chunk = min(len(rows), geometry.score_chunk)
+    return (scan_rows(table, x, tokens, chunk, *(t.view(jnp.float32) for t in temperatures)),)

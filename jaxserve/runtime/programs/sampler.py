@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jaxserve.models.context import Context
 from jaxserve.models.weights.adapter_layout import AdapterLayout
 from jaxserve.ops.sampling import pipeline
 from jaxserve.ops.sampling.drafts import check
@@ -57,7 +56,7 @@ def sampler_programs(geometry: Geometry, layout: AdapterLayout) -> Iterator[Prog
         whole = partial(sample, geometry, layout, rows)
         yield Program("sample", rows, whole, reads=_READS, updates=_Kept._fields)
     for rows in geometry.processor_buckets:
-        yield Program("logits", rows, partial(logits, layout, rows), reads=_READS)
+        yield Program("logits", rows, partial(logits, geometry, layout, rows), reads=_READS)
         values = ShapeDtypeStruct((rows, geometry.padded_vocab), jnp.float32)
         yield Program(
             "draw",
@@ -71,13 +70,15 @@ def sampler_programs(geometry: Geometry, layout: AdapterLayout) -> Iterator[Prog
 
 def sample(geometry: Geometry, layout: AdapterLayout, rows: int, *buffers: Any) -> tuple[Any, ...]:
     reads = buffers[: len(_READS)]
-    raw, constrained = _logits(layout, rows, *reads)
+    raw, constrained = _logits(geometry, layout, rows, *reads)
     kept = _Kept(*buffers[len(_READS) :])
     return _draw(geometry, _Rows(*reads[-_ROWS:]), kept, raw, constrained)
 
 
-def logits(layout: AdapterLayout, rows: int, *reads: Any) -> tuple[tuple[Array, Array]]:
-    raw, constrained = _logits(layout, rows, *reads)
+def logits(
+    geometry: Geometry, layout: AdapterLayout, rows: int, *reads: Any
+) -> tuple[tuple[Array, Array]]:
+    raw, constrained = _logits(geometry, layout, rows, *reads)
     return ((raw.flat, constrained.flat),)
 
 
@@ -88,6 +89,7 @@ def draw(geometry: Geometry, *arguments: Any) -> tuple[Any, ...]:
 
 
 def _logits(
+    geometry: Geometry,
     layout: AdapterLayout,
     rows: int,
     weights: list[Array],
@@ -102,9 +104,9 @@ def _logits(
     model = layout.bind(weights, factors)
     draws, options, page_table, history, _ = _Rows(*tables)
     hidden_rows, slots, positions = draws[:3, :rows]
-    context = finishing_context(layout, hidden_adapters, hidden_rows)
+    context = finishing_context(geometry.backend, layout, hidden_adapters, hidden_rows)
     x = model.finish(jnp.take(hidden, hidden_rows, axis=0, mode="clip"), context)
-    raw = Logits.of(model.logits(x, Context()))
+    raw = Logits.of(model.logits(x, context))
 
     def read_biases() -> tuple[Array, Array]:
         tokens, amounts = jnp.split(_rows_of(biases, slots), 2, axis=1)
@@ -139,6 +141,7 @@ def _draw(
         geometry.logprobs_mode,
         geometry.max_logprobs,
         geometry.lists_survivors,
+        geometry.backend.exact,
     )
 
     columns = [sampled.tokens[:, None], sampled.logprobs]
