@@ -32,7 +32,7 @@ class Layer(nnx.Module):
         self.mixer_norm = norm("input_layernorm", spec.mixer_norm)
         self.mixer: Attention | DeltaNet
         if isinstance(spec.mixer, DeltaNetSpec):
-            self.mixer = DeltaNet(f"{name}.linear_attn", spec.mixer, width, shards)
+            self.mixer = DeltaNet(f"{name}.linear_attn", spec.mixer, width)
         else:
             self.mixer = Attention(f"{name}.self_attn", spec.mixer, width, shards)
         self.mlp: GatedMLP | Experts

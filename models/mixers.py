@@ -1,5 +1,8 @@
 """Mixers: the part of a layer that lets a token see the tokens before it."""
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -113,28 +116,27 @@ def _with_whole_rotation(qkv: QKV) -> QKV:
 
 
 class DeltaNet(nnx.Module):
-    """Gated DeltaNet; `ops.delta.rule` has its maths. Each device has whole heads."""
+    """Gated DeltaNet; `ops.delta.rule` has its maths. Each device has whole key heads."""
 
-    def __init__(self, name: str, spec: DeltaNetSpec, width: int, shards: int) -> None:
+    def __init__(self, name: str, spec: DeltaNetSpec, width: int) -> None:
         heads = spec.value_heads
         values = heads * spec.value_dim
         channels = sum(spec.qkv_widths)
-        if shards > 1:
-            raise ValueError(f"tensor_parallel_size={shards} is not supported with DeltaNet layers")
 
         def side_by_side(modules: dict[str, int]) -> Linear:
-            outputs = shards, sum(modules.values()) // shards
+            outputs = spec.key_heads, sum(modules.values()) // spec.key_heads
             return Linear.fused(modules, width, outputs, bias=False, axis=1, shard_axis=0)
 
-        self.key_dim = spec.key_dim
         self.qkvz = side_by_side({f"{name}.in_proj_qkv": channels, f"{name}.in_proj_z": values})
         self.gates = side_by_side({f"{name}.in_proj_b": heads, f"{name}.in_proj_a": heads})
         self.taps = layout.fused(
             {f"{name}.conv1d.weight": (channels, 1, spec.conv_width)},
-            (shards, channels // shards, spec.conv_width),
+            (spec.key_heads, channels // spec.key_heads, spec.conv_width),
             axis=1,
             shard_axis=0,
         )
+        _by_key_head(self.qkvz.weight, spec.qkv_widths)
+        _by_key_head(self.taps, spec.qkv_widths)
         self.log_rates = layout.stored(f"{name}.A_log", (heads,), shard_axis=0)
         self.decay_bias = layout.stored(f"{name}.dt_bias", (heads,), shard_axis=0)
         self.head_norm = RMSNorm(f"{name}.norm", spec.value_dim, spec.norm)
@@ -155,14 +157,22 @@ class DeltaNet(nnx.Module):
     ) -> tuple[jax.Array, Cache]:
         """`x + result_norm(delta_net(norm(x)))` for x [tokens, hidden], and the new cache."""
         assert context.recur is not None
+        taps = self.taps.get_value()
         inputs = DeltaInputs(
-            projected=self.qkvz(x, context, norm=norm),
-            gates=self.gates(x, context, norm=norm),
-            taps=self.taps.get_value()[0].T,
+            projected=self.qkvz(x, context, norm=norm).reshape(len(x), len(taps), -1),
+            logits=self.gates(x, context, norm=norm).reshape(len(x), len(taps), 2, -1),
+            taps=taps.transpose(2, 0, 1),
             log_rates=self.log_rates.get_value(),
             decay_bias=self.decay_bias.get_value(),
             norm=self.head_norm.operands,
-            key_dim=self.key_dim,
         )
         mixed, cache = context.recur(inputs, cache)
         return self.output.add_to(x, mixed, context, result_norm), cache
+
+
+def _by_key_head(weight: nnx.Param[Any], sections: layout.Shape) -> None:
+    """The weight's first tensor has all queries, keys and values. Gives each key head its own."""
+    described = weight.get_value()
+    first, *others = described.parts
+    parts = dataclasses.replace(first, sections=sections), *others
+    weight.set_value(dataclasses.replace(described, parts=parts))

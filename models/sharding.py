@@ -17,12 +17,18 @@ from jaxserve.ops.collectives import AXIS
 
 def check_size(config: ModelConfig, size: int) -> None:
     widths = [mlp.intermediate_size for mlp in config.mlps]
+    heads = f"{config.num_heads} attention heads"
+    if config.experts and config.experts.shared_size:
+        widths.append(config.experts.shared_size)
     most = math.gcd(config.num_heads, *widths)
+    if config.delta_net:
+        heads += f", its {config.delta_net.key_heads} DeltaNet key heads"
+        most = math.gcd(most, config.delta_net.key_heads)
     if most % size:
         valid = ", ".join(str(other) for other in range(1, most + 1) if most % other == 0)
         raise ValueError(
-            f"tensor_parallel_size={size} must divide the model's {config.num_heads} attention "
-            f"heads and its MLP's width of {' and '.join(map(str, widths))}; use one of {valid}"
+            f"tensor_parallel_size={size} must divide the model's {heads} "
+            f"and its MLP's width of {' and '.join(map(str, widths))}; use one of {valid}"
         )
 
 

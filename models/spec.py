@@ -11,7 +11,7 @@ from jaxserve.models.quantization import Quantization
 from jaxserve.models.rope import RopeConfig
 from jaxserve.models.vision_spec import VisionConfig
 from jaxserve.ops.attention import kv
-from jaxserve.ops.delta.state import ring_size
+from jaxserve.ops.delta.state import SHARD_AXES, state_shapes
 
 
 @dataclass(frozen=True)
@@ -103,14 +103,11 @@ class DeltaNetSpec:
         return keys, keys, self.value_heads * self.value_dim
 
     def cache(self, page_size: int, dtype: DTypeLike, shards: int) -> CacheSpec:
-        """The buffers of `ops.delta.state.States`."""
-        heads = self.value_heads // shards
-        ring = ring_size(page_size, self.conv_width - 1)
-        buffers = (
-            BufferSpec((heads, self.value_dim, self.key_dim), np.dtype(np.float32), shard_axis=1),
-            BufferSpec((1,), np.dtype(np.int32), shard_axis=1),
-            BufferSpec((ring, sum(self.qkv_widths) // shards), jnp.dtype(dtype), shard_axis=2),
-            BufferSpec((ring, 2 * heads), jnp.dtype(dtype), shard_axis=2),
+        heads = self.key_heads // shards, self.value_heads // shards
+        rows = state_shapes(*heads, self.key_dim, self.value_dim, self.conv_width, page_size, dtype)
+        buffers = tuple(
+            BufferSpec(row.shape, row.dtype, axis)
+            for row, axis in zip(rows, SHARD_AXES, strict=True)
         )
         return CacheSpec(buffers, resumes_anywhere=False)
 

@@ -3,27 +3,29 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxserve.ops.norm import Norm
+
+LINE = 32  # float32s: the least that a GPU's copy engine takes
+
+
+def gates_width(value_heads: int) -> int:
+    return 2 * value_heads + -2 * value_heads % LINE
 
 
 class DeltaInputs(NamedTuple):
     """The steps left to do travel with the arrays, so that one kernel can do them all.
 
-    Each key head, with its query, serves `value_heads / key_heads` adjacent value heads.
+    A key head has a query, a key and a `group` of values, which are its `channels`.
     """
 
-    projected: jax.Array  # [tokens, channels + value_heads * value_dim]: all q, k, v, and then z
-    gates: jax.Array  # [tokens, 2 * value_heads]: the logits of all strengths, then of all decays
-    taps: jax.Array  # [width, channels]: the convolution of q, k and v; the last is a token's own
+    projected: jax.Array  # [tokens, key_heads, channels + group * value_dim]: then each value's z
+    logits: jax.Array  # [tokens, key_heads, 2, group]: of each value's strength, and of its decay
+    taps: jax.Array  # [width, key_heads, channels]: a convolution, whose last tap is a token's own
     log_rates: jax.Array  # [value_heads]: how fast each head forgets
     decay_bias: jax.Array  # [value_heads]
     norm: Norm  # of each head's result, which is then multiplied by silu(z)
-    key_dim: int
-
-    @property
-    def channels(self) -> int:
-        return self.taps.shape[1]
 
     @property
     def lookback(self) -> int:
@@ -31,13 +33,39 @@ class DeltaInputs(NamedTuple):
         return len(self.taps) - 1
 
     @property
+    def key_heads(self) -> int:
+        return self.taps.shape[1]
+
+    @property
+    def channels(self) -> int:
+        return self.taps.shape[2]
+
+    @property
+    def group(self) -> int:
+        return self.logits.shape[3]
+
+    @property
     def value_heads(self) -> int:
-        return len(self.log_rates)
+        return self.key_heads * self.group
 
     @property
     def value_dim(self) -> int:
         return len(self.norm.scale)
 
     @property
-    def key_heads(self) -> int:
-        return (self.channels - self.value_heads * self.value_dim) // (2 * self.key_dim)
+    def key_dim(self) -> int:
+        return (self.channels - self.group * self.value_dim) // 2
+
+    def gates(self) -> jax.Array:
+        """[tokens, gates_width] float32: each value head's strength, and the log of its decay."""
+        logits = self.logits.astype(jnp.float32).swapaxes(2, 3).reshape(-1, self.value_heads, 2)
+        strengths = jax.nn.sigmoid(logits[:, :, 0])
+        rates = jnp.exp(self.log_rates.astype(jnp.float32))
+        log_decays = -rates * jax.nn.softplus(logits[:, :, 1] + self.decay_bias)
+        pairs = jnp.stack([strengths, log_decays], axis=2).reshape(len(logits), -1)
+        return jnp.pad(pairs, ((0, 0), (0, gates_width(self.value_heads) - pairs.shape[1])))
+
+    def gated(self, normed: jax.Array) -> jax.Array:
+        """From the heads' normed results to the layer's [tokens, value_heads * value_dim]."""
+        z = self.projected[:, :, self.channels :].reshape(len(normed), -1)
+        return (normed.reshape(z.shape) * jax.nn.silu(z.astype(jnp.float32))).astype(z.dtype)

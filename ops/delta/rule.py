@@ -28,14 +28,14 @@ _einsum = partial(jnp.einsum, precision="highest")
 def advance(
     inputs: DeltaInputs,  # for its weights
     matrix: jax.Array,  # [value_heads, value_dim, key_dim], before the chunk
-    window: jax.Array,  # [lookback + chunk, channels]: q, k and v before the convolution
-    gates: jax.Array,  # [chunk, 2 * value_heads]
+    window: jax.Array,  # [lookback + chunk, key_heads, channels]: q, k and v before the convolution
+    gates: jax.Array,  # [chunk, gates_width]
 ) -> tuple[jax.Array, jax.Array]:
-    """The results [chunk, value_heads, value_dim], and the matrix after the chunk."""
+    """The normed results [chunk, value_heads, value_dim], and the matrix after the chunk."""
     q, k, v = _heads(inputs, window)
-    strength, log_decay = strengths_and_log_decays(inputs, gates)
-    strength = strength.T[:, :, None]
-    faded = jnp.cumsum(log_decay.T, axis=1)[:, :, None]  # the log of the decay since the start
+    pairs = gates.T[: 2 * inputs.value_heads, :, None]
+    strength = pairs[0::2]
+    faded = jnp.cumsum(pairs[1::2], axis=1)  # the log of the decay since the start
     is_seen = np.tri(len(gates), dtype=bool)
     between = jnp.exp(jnp.where(is_seen, faded - faded.swapaxes(1, 2), -jnp.inf))
 
@@ -49,34 +49,22 @@ def advance(
     corrections = _einsum("hij,hjv->hiv", solver, strength * (v - ask_matrix(k)))
     results = ask_matrix(q) + _einsum("hij,hjv->hiv", overlap(q), corrections)
     added = _einsum("hj,hjv,hjk->hvk", between[:, -1], corrections, k)
-    return results.swapaxes(0, 1), jnp.exp(faded[:, -1:]) * matrix + added
+    return rms_norm(results.swapaxes(0, 1), inputs.norm), jnp.exp(faded[:, -1:]) * matrix + added
 
 
-def strengths_and_log_decays(inputs: DeltaInputs, gates: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each [tokens, value_heads]."""
-    strengths, decays = jnp.split(gates.astype(jnp.float32), 2, axis=-1)
-    rates = jnp.exp(inputs.log_rates.astype(jnp.float32))
-    return jax.nn.sigmoid(strengths), -rates * jax.nn.softplus(decays + inputs.decay_bias)
-
-
-def finish(inputs: DeltaInputs, results: jax.Array) -> jax.Array:
-    """Norms and gates the results [tokens, value_heads, value_dim], and joins their heads."""
-    z = inputs.projected[:, inputs.channels :]
-    normed = rms_norm(results, inputs.norm).reshape(z.shape)
-    return (normed * jax.nn.silu(z.astype(jnp.float32))).astype(z.dtype)
-
-
-def _heads(inputs: DeltaInputs, window: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _heads(inputs: DeltaInputs, window: jax.Array) -> tuple[jax.Array, ...]:
     """q, k and v, each [value_heads, chunk, its dim]."""
     chunk = len(window) - inputs.lookback
     window = window.astype(jnp.float32)
     x = jax.nn.silu(sum(window[at : at + chunk] * tap for at, tap in enumerate(inputs.taps)))
-    keys = inputs.key_heads * inputs.key_dim
-    qk = x[:, : 2 * keys].reshape(chunk, 2, inputs.key_heads, inputs.key_dim)
-    qk *= jax.lax.rsqrt((qk * qk).sum(axis=-1, keepdims=True) + LENGTH_EPS)
-    q, k = qk.repeat(inputs.value_heads // inputs.key_heads, axis=2).transpose(1, 2, 0, 3)
-    v = x[:, 2 * keys :].reshape(chunk, inputs.value_heads, inputs.value_dim)
-    return q * inputs.key_dim**-0.5, k, v.swapaxes(0, 1)
+    q, k, v = jnp.split(x, [inputs.key_dim, 2 * inputs.key_dim], axis=2)
+
+    def unit(x: jax.Array) -> jax.Array:
+        x *= jax.lax.rsqrt((x * x).sum(axis=2, keepdims=True) + LENGTH_EPS)
+        return x.repeat(inputs.group, axis=1)
+
+    heads = unit(q) * inputs.key_dim**-0.5, unit(k), v.reshape(chunk, -1, inputs.value_dim)
+    return tuple(x.swapaxes(0, 1) for x in heads)
 
 
 def _inverse(lower: jax.Array) -> jax.Array:

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from jaxserve.ops.delta.inputs import DeltaInputs
+from jaxserve.ops.delta.inputs import DeltaInputs, gates_width
 from jaxserve.ops.delta.runs import MOST_UNCERTAIN, Runs
 
 
@@ -14,13 +15,32 @@ class States(NamedTuple):
 
     matrices: jax.Array  # [states, value_heads, value_dim, key_dim] float32
     folded: jax.Array  # [states, 1]: the tokens in the matrix; at 0 it stands for zeros
-    recent: jax.Array  # [states, ring, channels]: q, k and v before the convolution
-    gates: jax.Array  # [states, ring, 2 * value_heads]
+    recent: jax.Array  # [states, ring, key_heads, channels]: q, k and v before the convolution
+    gates: jax.Array  # [states, ring, gates_width] float32
 
 
-def ring_size(page_size: int, lookback: int) -> int:
-    """Room for a page that lacks one certain token, the drafts, and what the convolution reads."""
-    return lookback + page_size - 1 + MOST_UNCERTAIN
+SHARD_AXES = 1, 1, 2, 2  # of each buffer
+
+
+def state_shapes(
+    key_heads: int,
+    value_heads: int,
+    key_dim: int,
+    value_dim: int,
+    conv_width: int,
+    page_size: int,
+    dtype: DTypeLike,
+) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """One state's row of each of the buffers."""
+    # Room for what the convolution reads, a page that lacks one certain token, and the drafts.
+    ring = conv_width - 1 + page_size - 1 + MOST_UNCERTAIN
+    channels = 2 * key_dim + value_heads // key_heads * value_dim
+    return (
+        jax.ShapeDtypeStruct((value_heads, value_dim, key_dim), jnp.float32),
+        jax.ShapeDtypeStruct((1,), jnp.int32),
+        jax.ShapeDtypeStruct((ring, key_heads, channels), dtype),
+        jax.ShapeDtypeStruct((ring, gates_width(value_heads)), jnp.float32),
+    )
 
 
 def folded_before(states: States, runs: Runs) -> jax.Array:
@@ -28,19 +48,25 @@ def folded_before(states: States, runs: Runs) -> jax.Array:
     return jnp.where(runs.starts > 0, states.folded[runs.states, 0], 0)
 
 
+def run_of_each(tokens: jax.Array, runs: Runs) -> jax.Array:
+    """The row of each token's run. Padding gets the last run's."""
+    has_begun = (runs.counts > 0) & (runs.tokens <= tokens[:, None])
+    return jnp.maximum(has_begun.sum(axis=1) - 1, 0)
+
+
 def remember(states: States, inputs: DeltaInputs, runs: Runs, page_size: int) -> States:
     """Puts the end of each run in the rings, and notes how far its matrix has come."""
-    count, ring, _ = states.recent.shape
+    count, ring, *_ = states.recent.shape
     tokens = jnp.arange(len(inputs.projected))
-    has_begun = (runs.counts > 0) & (runs.tokens <= tokens[:, None])
-    own = Runs(*(field[jnp.maximum(has_begun.sum(axis=1) - 1, 0)] for field in runs))
+    own = Runs(*jnp.stack(runs)[:, run_of_each(tokens, runs)])
     offsets = tokens - own.tokens
     is_kept = (offsets >= jnp.maximum(own.counts - ring, 0)) & (offsets < own.counts)
     entries = jnp.where(is_kept, own.states, count), (own.starts + offsets) % ring
     rows = jnp.where(runs.counts > 0, runs.states, count)
     folded = (runs.starts + runs.certain) // page_size * page_size
+    qkv = inputs.projected[:, :, : inputs.channels]
     return states._replace(
         folded=states.folded.at[rows, 0].set(folded, mode="drop"),
-        recent=states.recent.at[entries].set(inputs.projected[:, : inputs.channels], mode="drop"),
-        gates=states.gates.at[entries].set(inputs.gates, mode="drop"),
+        recent=states.recent.at[entries].set(qkv, mode="drop"),
+        gates=states.gates.at[entries].set(inputs.gates(), mode="drop"),
     )

@@ -3,14 +3,17 @@
 from dataclasses import dataclass, field
 
 import jax
+import jax.numpy as jnp
 
 from jaxserve.ops.backend import Backend
 from jaxserve.ops.delta import xla
 from jaxserve.ops.delta.inputs import DeltaInputs
 from jaxserve.ops.delta.runs import Runs
-from jaxserve.ops.delta.state import States, remember
+from jaxserve.ops.delta.state import States, folded_before, remember, run_of_each
 
 TOGETHER = 16  # runs that XLA takes at a time
+# Value heads of all runs, for each multiprocessor, up to which the page kernel decodes too.
+FEW = 2
 
 
 @jax.tree_util.register_dataclass
@@ -25,9 +28,43 @@ class StatefulDelta:
     def __call__(
         self, inputs: DeltaInputs, cache: tuple[jax.Array, ...]
     ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-        states = States(*cache)
+        has_kernels = self.backend.kernel == "hopper" and inputs.key_dim == inputs.value_dim == 128
+        mix = self._with_kernels if has_kernels else self._with_xla
+        normed, states = mix(inputs, States(*cache))
+        return inputs.gated(normed), tuple(states)
+
+    def _with_xla(self, inputs: DeltaInputs, states: States) -> tuple[jax.Array, States]:
         together = 1 if self.backend.exact else min(TOGETHER, len(self.runs.counts))
-        mixed, matrices = xla.mix(inputs, states, self.runs, self.page_size, together)
+        normed, matrices = xla.mix(inputs, states, self.runs, self.page_size, together)
+        return self._remember(inputs, normed, states._replace(matrices=matrices))
+
+    def _with_kernels(self, inputs: DeltaInputs, states: States) -> tuple[jax.Array, States]:
+        from jaxserve.ops.delta import hopper_page, hopper_token
+        from jaxserve.ops.mosaic import WARPS
+
+        runs = self.runs
+        multiprocessors = self.backend.multiprocessors
+        is_few = len(runs.counts) * inputs.value_heads <= FEW * multiprocessors
+        # The two kernels round differently.
+        has_both = not (self.backend.exact or is_few or inputs.key_heads % WARPS)
+        leaves_page_open = runs.starts + 1 < folded_before(states, runs) + self.page_size
+        is_single = (runs.counts == 1) & leaves_page_open & has_both
+
+        others = runs._replace(counts=jnp.where(is_single, 0, runs.counts))
+        normed, matrices = hopper_page.mix(inputs, states, others, self.page_size, multiprocessors)
+        normed, states = self._remember(inputs, normed, states._replace(matrices=matrices))
+        tokens = jnp.arange(len(normed))
+        if has_both:
+            singles = runs._replace(counts=is_single.astype(jnp.int32))
+            decoded = hopper_token.mix(inputs, states, singles, self.page_size)
+            rows = run_of_each(tokens, runs)
+            normed = jnp.where(is_single[rows, None], decoded[rows], normed)
+        is_padding = tokens >= (runs.tokens + runs.counts).max()
+        return jnp.where(is_padding[:, None], 0, normed), states
+
+    def _remember(
+        self, inputs: DeltaInputs, normed: jax.Array, states: States
+    ) -> tuple[jax.Array, States]:
         # The rings are written only after they have been read, or XLA would copy them.
-        mixed, states = jax.lax.optimization_barrier((mixed, states._replace(matrices=matrices)))
-        return mixed, tuple(remember(states, inputs, self.runs, self.page_size))
+        normed, states = jax.lax.optimization_barrier((normed, states))
+        return normed, remember(states, inputs, self.runs, self.page_size)

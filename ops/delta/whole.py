@@ -22,8 +22,8 @@ class WholeDelta:
         heads = inputs.value_heads, inputs.value_dim
 
         def in_chunks(x: jax.Array) -> jax.Array:
-            padded = jnp.pad(x, ((0, -self.length % CHUNK), (0, 0)))
-            return padded.reshape(-1, CHUNK, x.shape[1])
+            padded = jnp.pad(x, [(0, -self.length % CHUNK)] + [(0, 0)] * (x.ndim - 1))
+            return padded.reshape(-1, CHUNK, *x.shape[1:])
 
         @jax.checkpoint
         def run_chunk(
@@ -33,15 +33,16 @@ class WholeDelta:
             qkv, gates = chunk
             window = jnp.concatenate([earlier, qkv])
             results, matrix = rule.advance(inputs, matrix, window, gates)
-            return (matrix, window[CHUNK:]), results
+            return (matrix, window[CHUNK:]), results.astype(qkv.dtype)
 
         def run_sequence(qkv: jax.Array, gates: jax.Array) -> jax.Array:
             matrix = jnp.zeros((*heads, inputs.key_dim), jnp.float32)
-            earlier = jnp.zeros((inputs.lookback, inputs.channels), qkv.dtype)
+            earlier = jnp.zeros((inputs.lookback, *qkv.shape[1:]), qkv.dtype)
             chunks = in_chunks(qkv), in_chunks(gates)
             _, results = jax.lax.scan(run_chunk, (matrix, earlier), chunks)
             return results.reshape(-1, *heads)[: self.length]
 
-        qkv = inputs.projected[:, : inputs.channels].reshape(-1, self.length, inputs.channels)
-        results = jax.vmap(run_sequence)(qkv, inputs.gates.reshape(len(qkv), self.length, -1))
-        return rule.finish(inputs, results.reshape(-1, *heads)), cache
+        qkv = inputs.projected[:, :, : inputs.channels]
+        qkv = qkv.reshape(-1, self.length, *qkv.shape[1:])
+        results = jax.vmap(run_sequence)(qkv, inputs.gates().reshape(len(qkv), self.length, -1))
+        return inputs.gated(results.reshape(-1, *heads)), cache

@@ -6,39 +6,52 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxserve.models.spec import DeltaNetSpec, NormSpec
 from jaxserve.ops.delta.inputs import DeltaInputs
 from jaxserve.ops.delta.runs import Runs
+from jaxserve.ops.delta.state import state_shapes
 from jaxserve.ops.delta.stateful import StatefulDelta
 from jaxserve.ops.norm import Norm
 
-SMALL = DeltaNetSpec(2, 4, key_dim=16, value_dim=8, conv_width=4, norm=NormSpec(1e-6))
+EPS = 1e-6
+
+
+class Heads(NamedTuple):
+    key_heads: int
+    value_heads: int
+    key_dim: int = 128
+    value_dim: int = 128
+    conv_width: int = 4
+
+
+SMALL = Heads(2, 4, key_dim=16, value_dim=8)
 
 
 def random_inputs(spec, tokens, dtype, seed=0):
     """The weights depend on `spec` alone. Heads range from long memories to none."""
     weights = np.random.default_rng(0)
     rng = np.random.default_rng(seed + 1)
-    channels = sum(spec.qkv_widths)
     heads = spec.value_heads
+    group = heads // spec.key_heads
+    channels = 2 * spec.key_dim + group * spec.value_dim
 
     def cast(x):
         return x.astype(jnp.dtype(dtype))
 
     return DeltaInputs(
-        projected=cast(rng.normal(size=(tokens, channels + heads * spec.value_dim))),
-        gates=cast(2 * rng.normal(size=(tokens, 2 * heads))),
-        taps=cast(0.6 * weights.normal(size=(spec.conv_width, channels))),
+        projected=cast(
+            rng.normal(size=(tokens, spec.key_heads, channels + group * spec.value_dim))
+        ),
+        logits=cast(2 * rng.normal(size=(tokens, spec.key_heads, 2, group))),
+        taps=cast(0.6 * weights.normal(size=(spec.conv_width, spec.key_heads, channels))),
         log_rates=cast(np.linspace(-6, 2, heads)),
         decay_bias=cast(weights.normal(size=heads)),
-        norm=Norm(cast(1 + 0.2 * weights.normal(size=spec.value_dim)), spec.norm.eps),
-        key_dim=spec.key_dim,
+        norm=Norm(cast(1 + 0.2 * weights.normal(size=spec.value_dim)), EPS),
     )
 
 
 def by_token(spec, inputs):
     """One sequence's results [tokens, value_heads * value_dim], in float64."""
-    projected, gates, taps, log_rates, bias = (np.asarray(x, np.float64) for x in inputs[:5])
+    projected, logits, taps, log_rates, bias = (np.asarray(x, np.float64) for x in inputs[:5])
     tokens = len(projected)
     heads = spec.value_heads
 
@@ -49,13 +62,15 @@ def by_token(spec, inputs):
         x = x.reshape(tokens, spec.key_heads, -1).repeat(heads // spec.key_heads, axis=1)
         return x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6)
 
-    raw, z = np.split(projected, [taps.shape[1]], axis=1)
-    raw = np.pad(raw, ((len(taps) - 1, 0), (0, 0)))
+    raw, z = np.split(projected, [taps.shape[2]], axis=2)
+    raw = np.pad(raw, ((len(taps) - 1, 0), (0, 0), (0, 0)))
     mixed = silu(np.stack([(raw[at : at + len(taps)] * taps).sum(0) for at in range(tokens)]))
-    q, k, v = np.split(mixed, np.cumsum(spec.qkv_widths)[:2], axis=1)
+    q, k, v = np.split(mixed, [spec.key_dim, 2 * spec.key_dim], axis=2)
     q, k, v = unit(q) / spec.key_dim**0.5, unit(k), v.reshape(tokens, heads, -1)
-    strengths = 1 / (1 + np.exp(-gates[:, :heads]))
-    decays = np.exp(-np.exp(log_rates) * np.logaddexp(0, gates[:, heads:] + bias))
+    strengths = 1 / (1 + np.exp(-logits[:, :, 0].reshape(tokens, heads)))
+    decays = np.exp(
+        -np.exp(log_rates) * np.logaddexp(0, logits[:, :, 1].reshape(tokens, heads) + bias)
+    )
     matrix = np.zeros((heads, spec.value_dim, spec.key_dim))
     results = np.zeros_like(v)
     for at in range(tokens):
@@ -63,7 +78,8 @@ def by_token(spec, inputs):
         error = v[at] - np.einsum("hvk,hk->hv", matrix, k[at])
         matrix += np.einsum("h,hv,hk->hvk", strengths[at], error, k[at])
         results[at] = np.einsum("hvk,hk->hv", matrix, q[at])
-    results /= np.sqrt((results**2).mean(-1, keepdims=True) + spec.norm.eps)
+    results /= np.sqrt((results**2).mean(-1, keepdims=True) + EPS)
+    z = z.reshape(tokens, -1)
     return (results * np.asarray(inputs.norm.scale, np.float64)).reshape(z.shape) * silu(z)
 
 
@@ -82,14 +98,12 @@ class Driver:
         self.tokens = tokens
         self.rows = rows
         self.cache = tuple(
-            jnp.full(
-                buffer.shape(states, 1), 77 if buffer.dtype == np.int32 else np.nan, buffer.dtype
-            )
-            for buffer in spec.cache(page_size, dtype, 1).buffers
+            jnp.full((states, *row.shape), 77 if row.dtype == np.int32 else np.nan, row.dtype)
+            for row in state_shapes(*spec, page_size, dtype)
         )
 
         def run(arrays, scale, runs, cache):
-            inputs = DeltaInputs(*arrays, Norm(scale, spec.norm.eps), spec.key_dim)
+            inputs = DeltaInputs(*arrays, Norm(scale, EPS))
             return StatefulDelta(backend, page_size, runs)(inputs, cache)
 
         self.program = jax.jit(run, donate_argnums=3)
@@ -98,7 +112,7 @@ class Driver:
         def packed(field):
             parts = [getattr(run.sequence, field)[run.start :][: run.count] for run in runs]
             joined = np.concatenate(parts)
-            return np.pad(joined, ((0, self.tokens - len(joined)), (0, 0)))
+            return np.pad(joined, [(0, self.tokens - len(joined))] + [(0, 0)] * (joined.ndim - 1))
 
         table = np.zeros((5, self.rows), np.int32)
         first = 0
@@ -106,7 +120,7 @@ class Driver:
             table[:, row] = run.state, first, run.count, run.start, run.count - run.drafts
             first += run.count
         weights = runs[0].sequence
-        arrays = packed("projected"), packed("gates"), *weights[2:5]
+        arrays = packed("projected"), packed("logits"), *weights[2:5]
         return arrays, weights.norm.scale, Runs(*table), self.cache
 
     def step(self, *runs):
@@ -121,8 +135,8 @@ class Driver:
 
 def with_other_tokens(spec, sequence, start, seed):
     """A sequence that differs from `start` on."""
-    other = random_inputs(spec, len(sequence.gates), sequence.gates.dtype, seed)
+    other = random_inputs(spec, len(sequence.logits), sequence.logits.dtype, seed)
     return sequence._replace(
         projected=np.concatenate([sequence.projected[:start], other.projected[start:]]),
-        gates=np.concatenate([sequence.gates[:start], other.gates[start:]]),
+        logits=np.concatenate([sequence.logits[:start], other.logits[start:]]),
     )

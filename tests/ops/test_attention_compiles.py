@@ -36,7 +36,7 @@ PROGRAMS = {
 }
 
 
-def compile_on(function, shapes, name, major, minor, shared_kib):
+def compile_on(function, shapes, name, major, minor, shared_kib, donated=()):
     description = f"""
         platform_name: "CUDA"
         device_description_str: "{name}"
@@ -61,7 +61,7 @@ def compile_on(function, shapes, name, major, minor, shared_kib):
     shapes = jax.tree.map(lambda shape: shape.update(sharding=sharding), shapes)
     card = jax.sharding.AbstractDevice(name, num_cores=None, platform="gpu")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
-        lowered = jax.jit(function).lower(*shapes)
+        lowered = jax.jit(function, donate_argnums=donated).lower(*shapes)
     return lowered.compile({"xla_gpu_autotune_level": 0})
 
 

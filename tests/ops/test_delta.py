@@ -79,11 +79,11 @@ def test_exact_bits_depend_on_neither_batch_nor_chunking(dtype):
 def test_whole_sequences_even_of_one_repeated_token():
     varied = random_inputs(SMALL, 150, "float32")
     # Equal keys, at full strength and with no decay, give the worst triangular system.
-    gates = np.repeat(np.float32([[9, -9]]), SMALL.value_heads, axis=1).repeat(150, axis=0)
-    repeated = varied._replace(projected=varied.projected[:1].repeat(150, axis=0), gates=gates)
+    logits = np.zeros_like(varied.logits) + np.float32([[9], [-9]])
+    repeated = varied._replace(projected=varied.projected[:1].repeat(150, axis=0), logits=logits)
     both = varied._replace(
         projected=np.concatenate([varied.projected, repeated.projected]),
-        gates=np.concatenate([varied.gates, repeated.gates]),
+        logits=np.concatenate([varied.logits, repeated.logits]),
     )
     found, _ = jax.jit(lambda: WholeDelta(150)(both, None))()
     wanted = np.concatenate([by_token(SMALL, varied), by_token(SMALL, repeated)])
