@@ -113,8 +113,8 @@ def _search_rows(
         chosen = (pending[stage].cumsum() <= jnp.arange(batch)[:, None]).sum(axis=1)
         pick = partial(jnp.take, indices=chosen, axis=0, mode="clip")
         depths = pick(logits.peak)[:, None] - pick(logits.flat)
-        goal = pick(goals[stage])
-        found = _search(depths, pick(cutoff), pick(temperature), goal, by_count, exact)
+        settings = pick(cutoff), pick(temperature), pick(goals[stage])
+        found = _search(depths, *settings, by_count, exact)
         cutoff = cutoff.at[chosen].set(found, mode="drop")
         return cutoff, pending.at[stage, chosen].set(False, mode="drop")
 
