@@ -220,7 +220,10 @@ def start_tile(
         plgpu.barrier_wait(block_ready.at[buffer])
         if widened is None:
             return blocks.at[buffer]
-        store(widened, load(blocks.at[buffer], EIGHTS).astype(widened.dtype))
+        block = load(blocks.at[buffer], EIGHTS).astype(jnp.float16)  # the card's only cast from FP8
+        if widened.dtype != block.dtype:
+            block = block.astype(jnp.float32).astype(widened.dtype)
+        store(widened, block)
         plgpu.commit_smem()
         return widened
 
