@@ -16,6 +16,7 @@ from tests.ops.attention_cases import (
     row,
     worst_error,
 )
+from tests.ops.kernels import on_hopper
 
 pytestmark = pytest.mark.gpu
 
@@ -54,10 +55,10 @@ def kernel(request):
         pytest.skip(str(refusal))
 
 
-def check(attention, dtype, forest, share=True):
+def check(attention, dtype, forest, share=True, fp8=False):
     batch = lay_out(forest, attention.page_size)
     pool, width = 2**15 // attention.page_size, 2**14 // attention.page_size
-    assert worst_error(attention, batch, dtype, share, pool, width) < TOLERANCE[dtype]
+    assert worst_error(attention, batch, dtype, share, pool, width, fp8=fp8) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("batch", BATCHES)
@@ -65,6 +66,14 @@ def check(attention, dtype, forest, share=True):
 def test_matches_dense_attention(kernel, program, batch):
     dtype, *sizes = PROGRAMS[program]
     check(Attention(kernel, *sizes), dtype, BATCHES[batch])
+
+
+@on_hopper
+@pytest.mark.parametrize("program", ["decode", "mixed", "prefill", "large heads in a window"])
+def test_fp8_pages_match_dense_attention(program):
+    dtype, *sizes = PROGRAMS[program]
+    for forest in BATCHES.values():
+        check(Attention("hopper", *sizes), dtype, forest, fp8=True)
 
 
 @pytest.mark.parametrize("share", [True, False])

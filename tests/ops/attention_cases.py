@@ -112,9 +112,10 @@ def dense_attention(q, pages, batch, window=None):
 _run = jax.jit(lambda attention, *arrays: attention(*arrays), static_argnums=0)
 
 
-def worst_error(attention, batch, dtype, share=True, pool=None, width=None, work=None):
+def worst_error(attention, batch, dtype, share=True, pool=None, width=None, work=None, fp8=False):
     """The largest relative error of any one head of any one token. NaN if any leaked."""
     q, pages = fill(attention, batch, dtype, pool)
+    pages = pages.astype(kv.FP8) if fp8 else pages
     table = batch.padded_table(attention.rows, width or batch.table.shape[1])
     if work is None:
         work = attention.plan(batch.starts, batch.stops, batch.table, share)

@@ -3,6 +3,7 @@
 It takes XLA's CUDA plugin and NVIDIA's assembler, and no driver: see docs/kernels.md.
 """
 
+import functools
 import importlib.util
 
 import jax
@@ -11,8 +12,10 @@ import pytest
 from jax.experimental import topologies
 
 from jaxserve.ops.attention import Attention, kv
-from tests.ops import test_experts
+from jaxserve.ops.backend import Backend
+from tests.ops import test_exact_products, test_experts, test_hopper_write
 from tests.ops.kernels import needs_triton
+from tests.ops.test_product import Case
 
 pytestmark = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ["jax_plugins", "nvidia"])),
@@ -65,11 +68,11 @@ def compile_on(function, shapes, name, major, minor, shared_kib, donated=()):
     return lowered.compile({"xla_gpu_autotune_level": 0})
 
 
-def compile_for(attention, *card):
+def compile_for(attention, *card, page_dtype=jnp.bfloat16):
     heads, head_dim = attention.kv_heads, attention.head_dim
     arguments = [
         ((attention.tokens, heads, attention.group, head_dim), jnp.bfloat16),
-        (kv.pages_shape(1000, heads, attention.page_size, head_dim), jnp.bfloat16),
+        (kv.pages_shape(1000, heads, attention.page_size, head_dim), page_dtype),
         ((attention.rows, 64), jnp.int32),
         ((attention.work_size,), jnp.int32),
     ]
@@ -99,6 +102,33 @@ def test_hopper_compiles(program):
 def test_exact_attention_compiles(program):
     attention = Attention("hopper", *PROGRAMS[program], exact=True)
     assert "mosaic_gpu" in compile_for(attention, *CARDS["sm_90"])
+
+
+@pytest.mark.parametrize(
+    "program, exact", [("decode", False), ("prefill", False), ("large heads", True)]
+)
+def test_attention_on_fp8_pages_compiles(program, exact):
+    attention = Attention("hopper", *PROGRAMS[program], exact=exact)
+    assert "mosaic_gpu" in compile_for(attention, *CARDS["sm_90"], page_dtype=kv.FP8)
+
+
+@pytest.mark.parametrize("case", ["odd count", "prefill"])
+def test_an_exact_write_to_fp8_pages_compiles(case):
+    *inputs, pages, indices = test_hopper_write.arguments(*test_hopper_write.CASES[case])
+    arrays = *inputs, pages.astype(kv.FP8), indices
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
+    write = functools.partial(test_hopper_write.write, exact=True)
+    assert "mosaic_gpu" in compile_on(write, shapes, *CARDS["sm_90"]).as_text()
+
+
+@pytest.mark.parametrize("rows", [8, 2048])
+@pytest.mark.parametrize("use, inputs, outputs", test_exact_products.QWEN_7B)
+def test_exact_products_compile_and_leave_nothing_to_cublas(use, inputs, outputs, rows):
+    shapes = Case(use, rows, inputs, outputs).shapes()
+    shapes = {name: jax.ShapeDtypeStruct(size, jnp.bfloat16) for name, size in shapes.items()}
+    linear = test_exact_products.linear(Backend("hopper", 132, exact=True), use)
+    text = compile_on(linear, [shapes], *CARDS["sm_90"]).as_text()
+    assert "mosaic_gpu" in text and "__cublas" not in text and " dot(" not in text
 
 
 @pytest.mark.parametrize(("tokens", "inner"), [(1, 768), (256, 768), (8192, 768), (256, 192)])

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve.ops.attention import Attention, hopper, kv
 from tests.ops.attention_cases import lay_out, prefix, row, worst_error
-from tests.ops.kernels import needs_triton
+from tests.ops.kernels import interpreted, needs_interpreter, needs_triton
 
 SHAPES = {
     "one row": (jnp.bfloat16, (4, 7, 128, 32, 1, 1)),
@@ -58,6 +58,20 @@ def test_hopper_in_the_interpreter(sizes, forest, capsys, monkeypatch):
     attention = Attention("hopper", *sizes)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         assert worst_error(attention, lay_out(forest, attention.page_size), jnp.bfloat16) < 1e-2
+    assert "RACE DETECTED" not in capsys.readouterr().out
+
+
+@needs_interpreter
+@pytest.mark.parametrize(
+    "sizes, exact", [((1, 7, 128, 32, 32, 8), False), ((1, 3, 64, 16, 32, 8, 190), True)]
+)
+def test_fp8_pages_in_the_interpreter(sizes, exact, capsys, monkeypatch):
+    monkeypatch.setattr(hopper, "RESIDENT", 2)
+    monkeypatch.setattr(hopper, "WAVES", 1)
+    attention = Attention("hopper", *sizes, exact=exact)
+    batch = lay_out([row(300, 20), row(16)], attention.page_size)
+    with interpreted():
+        assert worst_error(attention, batch, jnp.bfloat16, fp8=True) < 1e-2
     assert "RACE DETECTED" not in capsys.readouterr().out
 
 

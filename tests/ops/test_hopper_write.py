@@ -24,9 +24,9 @@ CASES = {
 }
 
 
-def write(fused, rotation, scales, pages, cache_indices):
+def write(fused, rotation, scales, pages, cache_indices, exact=False):
     norms = (Norm(scale, EPS) for scale in scales)
-    return rotate_and_write(QKV(fused, rotation, *norms), pages, cache_indices, WORK)
+    return rotate_and_write(QKV(fused, rotation, *norms), pages, cache_indices, WORK, exact)
 
 
 def arguments(dtype, tokens, kv_heads, group, head_dim, page_size, has_norms):
@@ -54,6 +54,30 @@ def assert_is_right(fused, rotation, scales, pages, cache_indices):
         np.testing.assert_allclose(np.float32(ours), theirs, rtol=jnp.finfo(ours).eps, atol=1e-5)
 
 
+def assert_fp8_pages_get_the_same_rounded(fused, rotation, scales, pages, cache_indices):
+    fused[0, 0, -1, :2] = 1000, -1000  # beyond the range of FP8
+    narrow = pages.astype(kv.FP8)
+    q, wide = jax.jit(write)(fused, rotation, scales, narrow.astype(pages.dtype), cache_indices)
+    got = jax.jit(write)(fused, rotation, scales, narrow, cache_indices)
+    want = q, np.clip(np.float32(wide), -448, 448).astype(kv.FP8)
+    for ours, theirs in zip(got, want, strict=True):
+        np.testing.assert_array_equal(np.float32(ours), np.float32(theirs))
+
+
+def assert_exact_writes_agree(fused, rotation, scales, pages, cache_indices, few):
+    """The first tokens get the same queries alone, within a rounding or two of the usual ones."""
+
+    def queries(count, exact):
+        turns = Rotation(*(part[:count] for part in rotation))
+        call = jax.jit(write, static_argnums=5)
+        q, _ = call(fused[:count], turns, scales, pages, cache_indices[:count], exact)
+        return np.float32(q[:few])
+
+    crowd = queries(len(fused), exact=True)
+    np.testing.assert_array_equal(queries(few, exact=True), crowd)
+    np.testing.assert_allclose(crowd, queries(few, exact=False), rtol=2e-2, atol=2e-2)
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_lowers_for_cuda(case):
     assert lowers_for_cuda(write, *arguments(*CASES[case]))
@@ -68,10 +92,34 @@ def test_is_right_in_the_interpreter(tokens, head_dim, has_norms):
         assert_is_right(*arguments(jnp.bfloat16, tokens, 2, 2, head_dim, 16, has_norms))
 
 
+@needs_interpreter
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_fp8_pages_in_the_interpreter(head_dim):
+    with interpreted():
+        assert_fp8_pages_get_the_same_rounded(*arguments(jnp.bfloat16, 6, 2, 1, head_dim, 16, True))
+
+
+@needs_interpreter
+def test_exact_writes_in_the_interpreter():
+    with interpreted():
+        assert_exact_writes_agree(*arguments(jnp.bfloat16, 8, 1, 1, 64, 16, True), few=3)
+
+
 @on_hopper
 @pytest.mark.parametrize("case", CASES)
 def test_is_right_on_the_card(case):
     assert_is_right(*arguments(*CASES[case]))
+
+
+@on_hopper
+@pytest.mark.parametrize("case", ["odd count", "prefill", "large heads"])
+def test_fp8_pages_on_the_card(case):
+    assert_fp8_pages_get_the_same_rounded(*arguments(*CASES[case]))
+
+
+@on_hopper
+def test_exact_writes_on_the_card():
+    assert_exact_writes_agree(*arguments(jnp.bfloat16, 1024, 8, 4, 128, 32, True), few=8)
 
 
 @on_hopper
