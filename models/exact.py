@@ -5,8 +5,6 @@ from jaxserve.models.spec import ModelConfig
 
 def check_exact(config: ModelConfig) -> None:
     """Refuses a model with a part whose bits depend on the batch."""
-    if config.quantization:
-        raise ValueError("batch_invariant=True is not supported with FP8 weights; leave one out")
     if config.is_recurrent:
         raise ValueError(
             f"batch_invariant=True is not supported for {config.architecture}, whose DeltaNet "

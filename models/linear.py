@@ -14,7 +14,7 @@ from jaxserve.models import layout
 from jaxserve.models.context import Context
 from jaxserve.models.norms import RMSNorm
 from jaxserve.ops.fp8.quantized import FP8Weight
-from jaxserve.ops.quantized_linear import quantized_linear
+from jaxserve.ops.quantized_linear import Rounded, has_kernel, quantized_linear
 
 
 class Linear(nnx.Module):
@@ -60,8 +60,23 @@ class Linear(nnx.Module):
             layout.fused(biases, outputs, axis, shard_axis, repeats) if bias else None,
         )
 
+    def gated_for(
+        self, down: Linear, x: jax.Array, context: Context, norm: RMSNorm
+    ) -> jax.Array | Rounded:
+        """`self(x, gated=True)` as the input of `down`: a `Rounded`, if that saves a kernel."""
+        weights = self.weight.get_value(), down.weight.get_value()
+        if not all(has_kernel(context.backend, weight) for weight in weights):
+            return self(x, context, norm=norm, gated=True)
+        bias = None if self.bias is None else self.bias.get_value()
+        product = self._product(context, None)
+        return product(x, weights[0], bias, norm=norm.operands, gated=True, wants_fp8=True)
+
     def add_to(
-        self, residual: jax.Array, x: jax.Array, context: Context, result_norm: RMSNorm | None
+        self,
+        residual: jax.Array,
+        x: jax.Array | Rounded,
+        context: Context,
+        result_norm: RMSNorm | None,
     ) -> jax.Array:
         """`residual + result_norm(self(x))`, with which a block ends."""
         if result_norm is None:
@@ -71,7 +86,7 @@ class Linear(nnx.Module):
 
     def __call__(
         self,
-        x: jax.Array,  # [rows, inputs]
+        x: jax.Array | Rounded,  # [rows, inputs]
         context: Context,
         *,
         norm: RMSNorm | None = None,  # of x
@@ -89,7 +104,7 @@ class Linear(nnx.Module):
             all_reduce=self.splits_inputs,
         )
 
-    def _product(self, context: Context, dtype: DTypeLike | None) -> Callable[..., jax.Array]:
+    def _product(self, context: Context, dtype: DTypeLike | None) -> Callable[..., Any]:
         adapters = None
         if self.factors is not None:
             assert context.adapters is not None

@@ -44,7 +44,7 @@ class GatedMLP(nnx.Module):
     ) -> jax.Array:
         """`x + result_norm(mlp(norm(x)))` for x [rows, hidden]."""
         if self.activation == "silu":  # the gate that the kernels fuse
-            inner = self.gate_up(x, context, norm=norm, gated=True)
+            inner = self.gate_up.gated_for(self.down, x, context, norm)
         else:
             assert self.activation == "gelu_pytorch_tanh"
             inner = context.backend.gelu_gate(self.gate_up(x, context, norm=norm))

@@ -128,7 +128,7 @@ class Backend:
             y = _product(x, weight, blocks, norm)
         else:
             y = xla.product(x if norm is None else rms_norm(x, norm), weight, dtype)
-        return _finish(y, bias, gated, residual, all_reduce)
+        return finish(y, bias, gated, residual, all_reduce)
 
     def adapted_linear(
         self,
@@ -161,7 +161,7 @@ class Backend:
             if blocks is not None and blocks.can_take_extra(shrunk.shape[1]):
                 return _product(x, weight, blocks, None, gated, bias, residual, (shrunk, factors.b))
         y = self._sum_of_products(x, weight, shrunk, factors.b)
-        return _finish(y, bias, gated, residual, all_reduce)
+        return finish(y, bias, gated, residual, all_reduce)
 
     def route(
         self, logits: jax.Array, top_k: int, normalize: bool, replayed: jax.Array | None = None
@@ -177,7 +177,7 @@ class Backend:
         routing: Routing,
     ) -> jax.Array:  # [tokens, hidden]
         """For each token, the sum of its experts' results, each times its share."""
-        return mixture.mix(self.kernel, x, gate_up, down, routing, self.exact)
+        return mixture.mix(self.kernel, self.multiprocessors, self.exact, x, gate_up, down, routing)
 
     def experts_workspace(
         self, choices: int, count: int, inner: int, hidden: int, dtype: DTypeLike
@@ -225,7 +225,7 @@ class Backend:
 XLA = Backend()
 
 
-def _finish(
+def finish(
     y: jax.Array, bias: jax.Array | None, gated: bool, residual: jax.Array | None, all_reduce: bool
 ) -> jax.Array:
     """What follows a product, where no kernel has fused it."""

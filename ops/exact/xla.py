@@ -75,10 +75,15 @@ def add(x: jax.Array, y: jax.Array) -> jax.Array:
 
 def rms_norm(x: jax.Array, norm: Norm) -> jax.Array:
     wide = settle(x)
-    mean = settle(sum_in_pairs(wide * wide) * (1 / x.shape[-1]))
+    factors = norm_factors(wide, norm.eps)
+    return rounded(settle(wide * factors[..., None]) * settle(norm.scale), x.dtype)
+
+
+def norm_factors(wide: jax.Array, eps: float) -> jax.Array:
+    """What the RMS norm multiplies each row by, for settled float32 rows."""
+    mean = settle(sum_in_pairs(wide * wide) * (1 / wide.shape[-1]))
     # Not rsqrt, which a CPU approximates in one way for a vector and in another for a number.
-    factor = settle(1 / settle(jnp.sqrt(mean + norm.eps)))
-    return rounded(settle(wide * factor[..., None]) * settle(norm.scale), x.dtype)
+    return settle(1 / settle(jnp.sqrt(mean + eps)))
 
 
 def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:

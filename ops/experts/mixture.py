@@ -9,19 +9,50 @@ from jaxserve.ops.exact.xla import ROWS
 from jaxserve.ops.experts import exact as exact_experts
 from jaxserve.ops.experts import xla
 from jaxserve.ops.experts.routing import Routing, lay_out, most_tiles
-from jaxserve.ops.fp8.quantized import FP8Weight
+from jaxserve.ops.fp8.blocks import can_take
+from jaxserve.ops.fp8.quantized import FP8Weight, quantized
 from jaxserve.ops.fp8.xla import rounded_input, rounded_weight
 
 Stack = jax.Array | FP8Weight  # [experts, halves, outputs, inputs]
 
 
 def mix(
-    kernel: str, x: jax.Array, gate_up: Stack, down: Stack, routing: Routing, exact: bool = False
+    kernel: str,
+    multiprocessors: int,
+    exact: bool,
+    x: jax.Array,
+    gate_up: Stack,
+    down: Stack,
+    routing: Routing,
 ) -> jax.Array:
     """See `Backend.experts`."""
+    if kernel == "hopper" and can_take(gate_up) and can_take(down):
+        results = _in_fp8(multiprocessors, x, gate_up, down, routing.experts)
+    else:
+        results = _in_floats(kernel, exact, x, gate_up, down, routing.experts)
+    if exact:
+        return exact_experts.weighted_sum(results, routing.shares)
+    total = (results * routing.shares[:, :, None]).sum(axis=1)
+    return sum_shards(total.astype(x.dtype))
+
+
+def _in_fp8(
+    multiprocessors: int, x: jax.Array, gate_up: FP8Weight, down: FP8Weight, experts: jax.Array
+) -> jax.Array:  # [tokens, top_k, hidden]
+    from jaxserve.ops.fp8 import hopper
+
+    count = gate_up.shape[0]
+    tiles = lay_out(experts, count, _kernel_height(xla.tile_height(experts.size, count)))
+    weights = quantized(gate_up), quantized(down)
+    return hopper.experts(multiprocessors, x, *weights, tiles.sources, tiles.owners)[tiles.rows]
+
+
+def _in_floats(
+    kernel: str, exact: bool, x: jax.Array, gate_up: Stack, down: Stack, experts: jax.Array
+) -> jax.Array:  # [tokens, top_k, hidden]
     count, _, inner, hidden = gate_up.shape
     product = xla.grouped_product
-    height = xla.tile_height(routing.experts.size, count)
+    height = xla.tile_height(experts.size, count)
     if _is_fused(kernel, inner, hidden, x.dtype):
         from jaxserve.ops.experts import hopper
 
@@ -30,19 +61,18 @@ def mix(
     elif exact:
         product = exact_experts.grouped_product
         height = ROWS
-    tiles = lay_out(routing.experts, count, height)
-    y, weight = _operands(x, gate_up, is_normed=True)
+    tiles = lay_out(experts, count, height)
+    y, weight = _operands(x, gate_up, exact, is_normed=True)
     y = product(y[tiles.sources], weight, tiles.owners)
-    y = product(*_operands(y, down, is_normed=False), tiles.owners)
-    if exact:
-        return exact_experts.weighted_sum(y[tiles.rows], routing.shares)
-    total = (y[tiles.rows] * routing.shares[:, :, None]).sum(axis=1)
-    return sum_shards(total.astype(x.dtype))
+    y = product(*_operands(y, down, exact, is_normed=False), tiles.owners)
+    return y[tiles.rows]
 
 
-def _operands(x: jax.Array, weight: Stack, is_normed: bool) -> tuple[jax.Array, jax.Array]:
+def _operands(
+    x: jax.Array, weight: Stack, exact: bool, is_normed: bool
+) -> tuple[jax.Array, jax.Array]:
     if isinstance(weight, FP8Weight):
-        return rounded_input(x, weight, None, is_normed), rounded_weight(weight, x.dtype)
+        return rounded_input(x, weight, None, is_normed, exact), rounded_weight(weight, x.dtype)
     return x, weight
 
 

@@ -51,12 +51,15 @@ class MasterWeight:
     def shape(self) -> tuple[int, ...]:
         return self.array.shape
 
-    def quantized(self) -> Quantized:
-        # XLA might otherwise skip the rounding to the array's dtype, which the engine's has had.
-        return quantize(jax.lax.optimization_barrier(jax.lax.stop_gradient(self.array)), self.group)
-
 
 FP8Weight = Quantized | MasterWeight
+
+
+def quantized(weight: FP8Weight) -> Quantized:
+    if isinstance(weight, Quantized):
+        return weight
+    # XLA might otherwise skip the rounding to the array's dtype, which the engine's has had.
+    return quantize(jax.lax.optimization_barrier(jax.lax.stop_gradient(weight.array)), weight.group)
 
 
 def quantize(x: Any, group: int) -> Quantized:

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxserve.ops.exact.arithmetic import settle
+from jaxserve.ops.exact.xla import norm_factors
 from jaxserve.ops.fp8.quantized import (
     GROUP,
     FP8Weight,
@@ -18,6 +20,7 @@ from jaxserve.ops.fp8.quantized import (
     Quantized,
     dequantize,
     quantize,
+    quantized,
 )
 from jaxserve.ops.norm import Norm, rms_norm
 
@@ -33,32 +36,40 @@ def input_group(weight: FP8Weight, is_normed: bool) -> int:
     return inputs if is_normed else GROUP
 
 
-def quantize_rows(x: jax.Array, group: int, norm: Norm | None = None) -> Quantized:
+def quantize_rows(
+    x: jax.Array, group: int, norm: Norm | None = None, exact: bool = False
+) -> Quantized:
     """`norm(x)` for x [rows, inputs].
 
     The norm's division goes into the scales. So the values do not depend on how its sum is rounded,
     and a kernel can multiply them before it has that sum.
     """
     # XLA might otherwise skip the rounding of x to its dtype, in some programs and not in others.
-    wide = jax.lax.optimization_barrier(x).astype(jnp.float32)
+    wide = settle(x) if exact else jax.lax.optimization_barrier(x).astype(jnp.float32)
     if norm is None:
         return quantize(wide, group)
-    quantized = quantize(wide * norm.scale, group)
-    factors = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1) + norm.eps)
-    return dataclasses.replace(quantized, scales=quantized.scales * factors)
+    if exact:
+        scaled = quantize(wide * settle(norm.scale), group)
+        factors = norm_factors(wide, norm.eps)
+    else:
+        scaled = quantize(wide * norm.scale, group)
+        factors = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1) + norm.eps)
+    return dataclasses.replace(scaled, scales=scaled.scales * factors)
 
 
-def rounded_input(x: jax.Array, weight: FP8Weight, norm: Norm | None, is_normed: bool) -> jax.Array:
+def rounded_input(
+    x: jax.Array, weight: FP8Weight, norm: Norm | None, is_normed: bool, exact: bool
+) -> jax.Array:
     """`norm(x)` as the product with `weight` sees it."""
     fixed, fixed_norm = jax.lax.stop_gradient((x, norm))
-    quantized = quantize_rows(fixed, input_group(weight, is_normed), fixed_norm)
+    rows = quantize_rows(fixed, input_group(weight, is_normed), fixed_norm, exact)
     unrounded = x if norm is None else rms_norm(x, norm)
-    return straight_through(dequantize(quantized, x.dtype), unrounded)
+    return straight_through(dequantize(rows, x.dtype), unrounded)
 
 
 def rounded_weight(weight: FP8Weight, dtype: DTypeLike) -> jax.Array:
     if isinstance(weight, MasterWeight):
-        return straight_through(dequantize(weight.quantized(), dtype), weight.array)
+        return straight_through(dequantize(quantized(weight), dtype), weight.array)
     return dequantize(weight, dtype)
 
 

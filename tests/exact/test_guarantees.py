@@ -53,6 +53,7 @@ def crowd_and_alone(llm, prompts=PROMPTS):
         wide("gemma3_text", "bfloat16", {}),
         wide("qwen3_moe", "float32", {}),
         wide("qwen3_moe", "bfloat16", {}),
+        wide("qwen3_moe", "bfloat16", dict(quantization="fp8")),
     ],
 )
 def test_the_same_bits_alone_scored_and_trained(borrow, checkpoint, family, dtype, options):

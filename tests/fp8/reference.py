@@ -4,7 +4,9 @@ import re
 import shutil
 from unittest import mock
 
+import jax
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 
 from jaxserve import SamplingParams
@@ -17,6 +19,14 @@ FP8 = dict(SMALL, quantization="fp8")
 SCORED = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True, logprobs=0, prompt_logprobs=0)
 PROMPTS = [id_prompt(5, seed) for seed in range(5)]
 PRODUCT = re.compile(r"(?!.*visual).*\.layers\..*(_proj|_qkv|_z)(\.weight)?")
+
+
+def wide(*values):
+    return pytest.param(*values, marks=pytest.mark.wide)
+
+
+def held_bits(llm):
+    return [np.asarray(array).tobytes() for array in jax.tree.leaves(llm._engine.store.leaves)]
 
 
 def stored(folder):
@@ -36,8 +46,13 @@ def is_product(name):
     return bool(PRODUCT.fullmatch(name))
 
 
-def torch_logprobs(model, tokens, is_quantized=is_product, round_weights=True):
-    """Of each token but the first, with the inputs of the quantized products rounded."""
+def torch_logprobs(
+    model, tokens, is_quantized=is_product, round_weights=True, changes=None, **model_inputs
+):
+    """Of each token but the first, with the inputs of the quantized products rounded.
+
+    `changes` are added to the rounded weights.
+    """
     import torch
 
     linear = torch.nn.functional.linear
@@ -56,6 +71,7 @@ def torch_logprobs(model, tokens, is_quantized=is_product, round_weights=True):
         follows_norm = re.search(r"\.(q|k|v|gate|up|in)_proj", name) and "expert" not in name
         factor = factors[-1] if follows_norm else 1
         weight = rounded(weight) if round_weights else weight
+        weight = weight + changes[name] if changes else weight
         return linear(rounded(x / factor) * factor, weight, bias)
 
     norms = [module for name, module in model.named_modules() if name.endswith("layernorm")]
@@ -63,7 +79,7 @@ def torch_logprobs(model, tokens, is_quantized=is_product, round_weights=True):
     model.set_experts_implementation("eager")
     try:
         with mock.patch("torch.nn.functional.linear", quantized):
-            logits = model(input_ids=torch.tensor([tokens])).logits[0]
+            logits = model(input_ids=torch.tensor([tokens]), **model_inputs).logits[0]
     finally:
         for hook in hooks:
             hook.remove()

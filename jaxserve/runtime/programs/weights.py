@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from jaxserve.models.layout import Part, Weight
 from jaxserve.models.weights.blueprint import Blueprint
 from jaxserve.ops.collectives import shard_start
-from jaxserve.ops.fp8.quantized import FP8, MasterWeight, Quantized
+from jaxserve.ops.fp8.quantized import FP8, MasterWeight, Quantized, quantized
 from jaxserve.runtime.programs.program import Key, Program
 
 Leaf = ShapeDtypeStruct | Quantized  # an entry of `Blueprint.shapes`
@@ -89,9 +89,9 @@ def write(
         update = _own(part.to_block(tensor.astype(dtype)), leaf, weight.shard_axis)
         if not isinstance(leaf, Quantized):
             return (jax.lax.dynamic_update_slice(leaf, update, tuple(start)),)
-        quantized = MasterWeight(update, leaf.group).quantized()
-        values = quantized.values
-        scales = quantized.scales
+        rounded = quantized(MasterWeight(update, leaf.group))
+        values = rounded.values
+        scales = rounded.scales
     values = jax.lax.dynamic_update_slice(leaf.values, values, tuple(start))
     scales = jax.lax.dynamic_update_slice(leaf.scales, scales, (start[-1], *start[:-1]))
     return (dataclasses.replace(leaf, values=values, scales=scales),)
