@@ -36,6 +36,11 @@ MOE_DEFAULTS = DEFAULTS | dict(
     num_experts_per_tok=8,
 )
 _DRAFT_HEAD = "mtp."
+# A trainer that opens a checkpoint with AutoModelForCausalLM holds its text model under these.
+_TEXT_MODEL_NAMES = tuple(
+    (f"model.{module}.", f"model.language_model.{module}.")
+    for module in ("embed_tokens", "layers", "norm")
+)
 
 
 def read(config: Json, defaults: Json = DEFAULTS, has_tower: bool = False) -> ModelConfig:
@@ -145,6 +150,6 @@ def _with_tower(model: ModelConfig, config: Json) -> ModelConfig:
         vision=qwen3_vl.read_tower(settings, qwen3_vl.TOWER_DEFAULTS),
         tied_embeddings=bool(config.get("tie_word_embeddings")),
         decoder_prefix="model.language_model",
-        renamed=(),
+        renamed=_TEXT_MODEL_NAMES,
         unused_prefixes=(_DRAFT_HEAD,),
     )

@@ -25,6 +25,10 @@ def resolve(family="llama", generation=None, **fields):
         "qwen3_vl_moe",
         "gemma3_text",
         "gemma3",
+        "qwen3_5_text",
+        "qwen3_5",
+        "qwen3_5_moe_text",
+        "qwen3_5_moe",
     ],
 )
 def test_missing_fields_take_the_defaults_of_transformers(family):

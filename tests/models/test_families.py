@@ -29,6 +29,7 @@ VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 FAMILIES = {
     "qwen3_vl": "model.language_model.embed_tokens.weight",
     "gemma3": "language_model.model.embed_tokens.weight",  # with a tower, and a window of 40
+    "qwen3_5": "model.language_model.embed_tokens.weight",
 }
 
 
@@ -104,10 +105,14 @@ def llm(shared_llm):
 
 def test_in_chunks_and_then_forked_from_the_cache(llm, folder, case):
     (cold,) = assert_serves(llm, folder, [case], max_tokens=50)
+    recomputed = 17
+    if llm.model_config.is_recurrent:  # Scoring resumes a page earlier, where this leaves a state.
+        assert_serves(llm, folder, [case])
+        recomputed += 16
     (warm,) = assert_serves(llm, folder, [case], n=4, max_tokens=24)
     assert len(set(cold.outputs[0].token_ids)) > 10  # A sure token's logprob would hide errors.
     assert cold.num_cached_tokens == 0
-    assert warm.num_cached_tokens >= len(case.tokens) - 17
+    assert warm.num_cached_tokens >= len(case.tokens) - recomputed
 
 
 def test_under_preemption(llm, folder):
