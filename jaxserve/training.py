@@ -19,7 +19,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxserve.models.context import Context
 from jaxserve.models.decoder import Decoder, Layer
-from jaxserve.models.exact import check_exact
 from jaxserve.models.layout import Weight
 from jaxserve.models.linear import Linear
 from jaxserve.models.norms import RMSNorm
@@ -28,7 +27,7 @@ from jaxserve.models.weights.blueprint import build
 from jaxserve.ops.attention import kv
 from jaxserve.ops.attention.whole import DenseAttention, ExactAttention
 from jaxserve.ops.backend import Backend
-from jaxserve.ops.delta.whole import WholeDelta
+from jaxserve.ops.delta.whole import ExactDelta, WholeDelta
 from jaxserve.ops.exact.xla import widened
 from jaxserve.ops.sampling.logits import Logits
 from jaxserve.ops.sampling.logprobs import logprob_table, scan_rows
@@ -98,7 +97,7 @@ def token_logprobs(
     if batch_invariant:
         backend = _exact_backend(config, dtype)
         attend = ExactAttention(length, backend.kernel, page_dtype)
-        exact = replace(plain, backend=backend, attend=attend)
+        exact = replace(plain, backend=backend, attend=attend, recur=ExactDelta(length, backend))
 
     # Rows are cast after the lookup, so that their gradients add up in the given precision.
     x = _cast(jnp.take(given.embedding.weight.get_value(), flat, axis=0, mode="clip"), dtype)
@@ -207,7 +206,6 @@ _exact_step.defvjp(_exact_forward, _plain_backward)
 
 def _exact_backend(config: ModelConfig, dtype: DTypeLike) -> Backend:
     """That of an engine on the device where JAX computes by default."""
-    check_exact(config)
     device = jax.config.values["jax_default_device"]
     if not isinstance(device, jax.Device):  # None, or the name of a platform
         device = jax.local_devices(backend=device)[0]

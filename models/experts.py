@@ -13,6 +13,7 @@ from jaxserve.models.linear import Linear
 from jaxserve.models.mlp import GatedMLP
 from jaxserve.models.norms import RMSNorm
 from jaxserve.models.spec import ExpertsSpec, MLPSpec
+from jaxserve.ops.gate import gated
 
 
 class SharedExpert(nnx.Module):
@@ -24,8 +25,7 @@ class SharedExpert(nnx.Module):
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         y = self.mlp.down(self.mlp.gate_up(x, context, gated=True), context)
-        share = jax.nn.sigmoid(self.gate(x, context, dtype=jnp.float32))
-        return (y * share).astype(x.dtype)
+        return gated(y, self.gate(x, context, dtype=jnp.float32), jax.nn.sigmoid)
 
 
 class Experts(nnx.Module):

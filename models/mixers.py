@@ -14,6 +14,7 @@ from jaxserve.models.norms import RMSNorm
 from jaxserve.models.spec import AttentionSpec, DeltaNetSpec
 from jaxserve.ops.attention.qkv import QKV
 from jaxserve.ops.delta.inputs import DeltaInputs
+from jaxserve.ops.gate import gated
 from jaxserve.ops.norm import Norm
 from jaxserve.ops.rope import Rotation
 
@@ -82,7 +83,7 @@ class Attention(nnx.Module):
         )
         mixed, cache = context.attend(_with_whole_rotation(qkv), cache, self.window)
         if gates is not None:
-            mixed = (mixed * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(x.dtype)
+            mixed = gated(mixed, gates, jax.nn.sigmoid)
         return self.output.add_to(x, mixed.reshape(len(x), -1), context, result_norm), cache
 
 

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxserve.config import MAX_LOGIT_BIASES, EngineConfig
-from jaxserve.models.exact import check_exact
 from jaxserve.models.spec import CacheSpec, ModelConfig
 from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.ops.attention import Attention, kv
 from jaxserve.ops.backend import Backend
+from jaxserve.ops.delta.whole import EXACT_PAGE_SIZE
 from jaxserve.ops.sampling.logits import BLOCK
 from jaxserve.runtime.devices.support import default_dtype
 from jaxserve.speculation import Speculation
@@ -65,8 +65,11 @@ class Geometry:
         group = model.num_heads // model.attention.stored_kv_heads(mesh.size)
         page_dtype = kv.page_dtype(config.kv_cache_dtype, dtype)
         exact = config.batch_invariant
-        if exact:
-            check_exact(model)
+        if exact and model.is_recurrent and config.block_size != EXACT_PAGE_SIZE:
+            raise ValueError(
+                f"batch_invariant=True needs block_size={EXACT_PAGE_SIZE} for DeltaNet layers, "
+                f"which round a page at a time, not block_size={config.block_size}"
+            )
         backend = Backend.choose(
             config.attention_kernel, device, dtype, model.head_dim, group, exact, page_dtype
         )

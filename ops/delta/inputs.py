@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxserve.ops.exact.arithmetic import settle
+from jaxserve.ops.gate import gated
 from jaxserve.ops.norm import Norm
 
 LINE = 32  # float32s: the least that a GPU's copy engine takes
@@ -58,14 +60,14 @@ class DeltaInputs(NamedTuple):
 
     def gates(self) -> jax.Array:
         """[tokens, gates_width] float32: each value head's strength, and the log of its decay."""
-        logits = self.logits.astype(jnp.float32).swapaxes(2, 3).reshape(-1, self.value_heads, 2)
+        logits = settle(self.logits).swapaxes(2, 3).reshape(-1, self.value_heads, 2)
         strengths = jax.nn.sigmoid(logits[:, :, 0])
-        rates = jnp.exp(self.log_rates.astype(jnp.float32))
-        log_decays = -rates * jax.nn.softplus(logits[:, :, 1] + self.decay_bias)
-        pairs = jnp.stack([strengths, log_decays], axis=2).reshape(len(logits), -1)
+        rates = settle(jnp.exp(settle(self.log_rates)))
+        log_decays = -rates * settle(jax.nn.softplus(logits[:, :, 1] + settle(self.decay_bias)))
+        pairs = settle(jnp.stack([strengths, log_decays], axis=2)).reshape(len(logits), -1)
         return jnp.pad(pairs, ((0, 0), (0, gates_width(self.value_heads) - pairs.shape[1])))
 
     def gated(self, normed: jax.Array) -> jax.Array:
         """From the heads' normed results to the layer's [tokens, value_heads * value_dim]."""
         z = self.projected[:, :, self.channels :].reshape(len(normed), -1)
-        return (normed.reshape(z.shape) * jax.nn.silu(z.astype(jnp.float32))).astype(z.dtype)
+        return gated(normed.reshape(z.shape), z, jax.nn.silu)

@@ -18,7 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.ops.delta.inputs import DeltaInputs
-from jaxserve.ops.norm import rms_norm
+from jaxserve.ops.exact.arithmetic import settle
+from jaxserve.ops.norm import Norm, rms_norm
 
 LENGTH_EPS = 1e-6  # under the root, when queries and keys are scaled to unit length
 
@@ -49,14 +50,16 @@ def advance(
     corrections = _einsum("hij,hjv->hiv", solver, strength * (v - ask_matrix(k)))
     results = ask_matrix(q) + _einsum("hij,hjv->hiv", overlap(q), corrections)
     added = _einsum("hj,hjv,hjk->hvk", between[:, -1], corrections, k)
-    return rms_norm(results.swapaxes(0, 1), inputs.norm), jnp.exp(faded[:, -1:]) * matrix + added
+    normed = rms_norm(results.swapaxes(0, 1), Norm(settle(inputs.norm.scale), inputs.norm.eps))
+    return normed, jnp.exp(faded[:, -1:]) * matrix + added
 
 
 def _heads(inputs: DeltaInputs, window: jax.Array) -> tuple[jax.Array, ...]:
     """q, k and v, each [value_heads, chunk, its dim]."""
     chunk = len(window) - inputs.lookback
-    window = window.astype(jnp.float32)
-    x = jax.nn.silu(sum(window[at : at + chunk] * tap for at, tap in enumerate(inputs.taps)))
+    window = settle(window)
+    taps = settle(inputs.taps)
+    x = jax.nn.silu(sum(window[at : at + chunk] * tap for at, tap in enumerate(taps)))
     q, k, v = jnp.split(x, [inputs.key_dim, 2 * inputs.key_dim], axis=2)
 
     def unit(x: jax.Array) -> jax.Array:

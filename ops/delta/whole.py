@@ -5,10 +5,16 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from jaxserve.ops.backend import Backend
 from jaxserve.ops.delta import rule
 from jaxserve.ops.delta.inputs import DeltaInputs
+from jaxserve.ops.delta.runs import Runs
+from jaxserve.ops.delta.state import state_shapes
+from jaxserve.ops.delta.stateful import StatefulDelta
 
 CHUNK = 64
+# The engine rounds a page at a time, so it and the trainer must agree on the size of one.
+EXACT_PAGE_SIZE = 32
 
 
 @jax.tree_util.register_static
@@ -46,3 +52,25 @@ class WholeDelta:
         qkv = qkv.reshape(-1, self.length, *qkv.shape[1:])
         results = jax.vmap(run_sequence)(qkv, inputs.gates().reshape(len(qkv), self.length, -1))
         return inputs.gated(results.reshape(-1, *heads)), cache
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class ExactDelta:
+    """The engine's exact kernels, on states that last for one layer. It has no gradient."""
+
+    length: int
+    backend: Backend
+
+    def __call__(self, inputs: DeltaInputs, cache: None) -> tuple[jax.Array, None]:
+        count = len(inputs.projected) // self.length
+        rows = jnp.arange(count)
+        lengths = jnp.full(count, self.length)
+        runs = Runs(rows, rows * self.length, lengths, jnp.zeros_like(rows), lengths)
+        # Given constants, XLA could unroll the engine's loops, and fuse them in other ways.
+        runs = jax.lax.optimization_barrier(runs)
+        heads = inputs.key_heads, inputs.value_heads, inputs.key_dim, inputs.value_dim
+        shapes = state_shapes(*heads, len(inputs.taps), EXACT_PAGE_SIZE, inputs.projected.dtype)
+        states = tuple(jnp.zeros((count, *row.shape), row.dtype) for row in shapes)
+        mixed, _ = StatefulDelta(self.backend, EXACT_PAGE_SIZE, runs)(inputs, states)
+        return mixed, cache

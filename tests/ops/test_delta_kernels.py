@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 from jaxserve.ops.backend import Backend
+from jaxserve.ops.delta.inputs import DeltaInputs
+from jaxserve.ops.delta.whole import ExactDelta
+from jaxserve.ops.norm import Norm
 from tests.ops import test_attention_compiles as compiler
 from tests.ops.delta_cases import Driver, Heads, Run, by_token, random_inputs, with_other_tokens
 from tests.ops.kernels import interpreted, lowers_for_cuda, needs_interpreter, on_hopper
@@ -66,6 +69,15 @@ def arguments(spec, driver):
 def test_both_kernels_lower_for_cuda():
     driver = Driver(QWEN_9B, HOPPER, 32, "bfloat16", tokens=64, rows=64, states=1)
     assert lowers_for_cuda(driver.program, *arguments(QWEN_9B, driver))
+
+
+@pytest.mark.wide
+def test_the_trainer_s_exact_form_lowers_for_cuda():
+    def mix(arrays, scale):
+        return ExactDelta(50, EXACT)(DeltaInputs(*arrays, Norm(scale, 1e-6)), None)
+
+    *arrays, norm = random_inputs(QWEN_9B, 100, "bfloat16")
+    assert lowers_for_cuda(mix, arrays, norm.scale)
 
 
 @needs_interpreter
