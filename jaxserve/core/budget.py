@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import bisect
+from collections.abc import Iterable
+
+from jaxserve.core.request import Sequence
+from jaxserve.sampling_params import RequestOutputKind
 
 # While a stream is decoding, a step takes about this many prompt tokens, so that the stream does
 # not stall. That is enough to keep a GPU's matrix units busy.
@@ -23,3 +27,27 @@ def token_budget(sizes: tuple[int, ...], decoding: int, backlog: int, has_stream
     # The next step runs anyway for those that decode, and can take the rest.
     smaller = sizes[index - 1]
     return smaller if smaller > decoding + MOST_PADDING else sizes[index]
+
+
+def step_budget(
+    sizes: tuple[int, ...], running: dict[Sequence, None], waiting_tokens: Iterable[int]
+) -> int:
+    """`running` is oldest first. `waiting_tokens` is read only as far as it matters."""
+    most = sizes[-1]
+    oldest = next(iter(running), None)
+    if oldest is None or oldest.computed < oldest.prompt.length:
+        return most
+    youngest = next(reversed(running))
+    backlog = max(youngest.length - youngest.computed - 1, 0)
+    for tokens in waiting_tokens:
+        backlog += tokens
+        if backlog > most / BACKLOG_SHARE:
+            break
+    if not backlog:
+        return most
+    return token_budget(sizes, len(running), backlog, any(map(_is_decoding_stream, running)))
+
+
+def _is_decoding_stream(seq: Sequence) -> bool:
+    is_stream = seq.request.params.output_kind is not RequestOutputKind.FINAL_ONLY
+    return is_stream and seq.computed >= seq.prompt.length

@@ -7,6 +7,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
 from jaxserve.core.prefix_cache import PrefixCache
 
 
@@ -14,6 +16,7 @@ from jaxserve.core.prefix_cache import PrefixCache
 class Lease:
     pages: array[int]
     length: int  # tokens in the pages, counting those that a planned step will write
+    first_held: int = 0  # the first column that is not behind a sliding window
 
 
 class PagePool:
@@ -28,6 +31,9 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # unleased but cached, oldest first
         self._copies: dict[int, int] = {}
 
+    def emptied(self) -> PagePool:
+        return PagePool(self.total, self.page_size)
+
     @property
     def available(self) -> int:
         return len(self._blank) + len(self._idle)
@@ -41,6 +47,17 @@ class PagePool:
 
     def is_leased(self, page: int) -> bool:
         return self._references[page] > 0
+
+    def resumable(self, cached: list[int]) -> int:
+        """How many of these cached pages, from the first, a lease can be opened on."""
+        return len(cached)
+
+    def can_fork(self, lease: Lease, length: int) -> bool:
+        return True
+
+    def offer(self, key: bytes, page: int, scores: np.ndarray | None) -> None:
+        """Lists a full page in the prefix cache."""
+        self.cache.add(key, page, scores)
 
     def open(self, cached: Iterable[int] = ()) -> Lease:
         """Starts a lease on full pages that the prefix cache found."""
@@ -69,11 +86,7 @@ class PagePool:
             if must_copy + missing > self.available:
                 return False
             if must_copy:
-                shared = pages[-1]
-                pages[-1] = self._take()
-                self._references[shared] -= 1
-                # The device does a step's copies at once, so a copy of a copy reads the original.
-                self._copies[pages[-1]] = self._copies.get(shared, shared)
+                pages[-1] = self._copy(pages[-1])
             pages.extend(self._take() for _ in range(missing))
         if ends_mid_page:
             # A fork may be left alone with a page that its parent went on to fill and list.
@@ -136,6 +149,14 @@ class PagePool:
                 self._idle[page] = None
             else:
                 self._blank.append(page)
+
+    def _copy(self, shared: int) -> int:
+        """Swaps a reference to a shared page for a copy of it."""
+        page = self._take()
+        self._references[shared] -= 1
+        # The device does a step's copies at once, so a copy of a copy reads the original.
+        self._copies[page] = self._copies.get(shared, shared)
+        return page
 
     def _take(self) -> int:
         if self._blank:

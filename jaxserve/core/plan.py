@@ -88,6 +88,8 @@ class Plan:
     inheritances: list[Inheritance]
     copies: dict[int, int]  # from target page to source page
     state_copies: dict[int, int]  # likewise, for rows of recurrent state
+    frame_copies: dict[int, int]  # and for frames
+    frames: np.ndarray | None  # by page, as in `WindowedPagePool`; good until the next is planned
     scorings: list[Scoring]
     images: list[ImageRun]
     # These go by chunk, and list only the exceptions.

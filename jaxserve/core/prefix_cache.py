@@ -44,6 +44,11 @@ class PrefixCache:
         elif scores is not None and (entry.scores is None or entry.scores.size < scores.size):
             entry.scores = scores
 
+    def move(self, old: int, new: int) -> None:
+        """Lists another page with the same tokens in place of the old one."""
+        key = self._keys[new] = self._keys.pop(old)
+        self._entries[key].page = new
+
     def forget(self, page: int) -> None:
         if page in self._keys:
             del self._entries[self._keys.pop(page)]

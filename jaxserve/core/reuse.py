@@ -20,7 +20,7 @@ def cached_pages(pool: PagePool, seq: Sequence) -> list[CachedPage]:
         if hit is None or (scores and scores.lacks(page) and not scores.can_borrow(hit.scores)):
             break
         hits.append(hit)
-    return hits
+    return hits[: pool.resumable([hit.page for hit in hits])]
 
 
 def open_on_cache(pool: PagePool, seq: Sequence, hits: list[CachedPage]) -> Lease:
@@ -51,7 +51,7 @@ def offer_pages(pool: PagePool, seq: Sequence) -> None:
         scores = None
         if prompt.scores and page < len(prompt.keys):
             scores = prompt.scores.blocks[page]
-        pool.cache.add(seq.page_key(page, page_size), seq.lease.pages[page], scores)
+        pool.offer(seq.page_key(page, page_size), seq.lease.pages[page], scores)
         seq.offered_pages = page + 1
 
 

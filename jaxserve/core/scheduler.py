@@ -8,21 +8,19 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from jaxserve.core.adapters import Adapter, AdapterPool
 from jaxserve.core.beam_steps import inherit, rank_when_complete
-from jaxserve.core.budget import BACKLOG_SHARE, token_budget
+from jaxserve.core.budget import step_budget
 from jaxserve.core.drafts import Drafter
 from jaxserve.core.pages import PagePool
-from jaxserve.core.plan import Admission
 from jaxserve.core.prefix_cache import CachedPage
+from jaxserve.core.prompt import Prompt
 from jaxserve.core.recurrence import Recurrence
 from jaxserve.core.request import Batch, Request, Sequence
 from jaxserve.core.reuse import cached_pages, offer_pages, open_on_cache
 from jaxserve.core.slots import SlotPool
 from jaxserve.core.step import Step
-from jaxserve.sampling_params import RequestOutputKind
+from jaxserve.core.windows import WindowedPagePool
 
 LARGE_BATCH = 64  # With more unfinished sequences than this, a batch makes way for later ones.
 
@@ -99,7 +97,9 @@ class Scheduler:
             self.recurrence.before_step()
         if self._large and self.waiting:
             self._make_way()
-        step = Step(self._token_budget())
+        step = Step(step_budget(self.step_sizes, self.running, self._waiting_tokens()))
+        if isinstance(self.pool, WindowedPagePool):
+            self._slide_windows(self.pool, step)
         self._schedule_all(list(self.running), step)
         while self.waiting and step.budget and not step.preempted:
             group = _scheduled_together(next(iter(self.waiting)))
@@ -120,6 +120,9 @@ class Scheduler:
         if self.drafter and step.drawing:
             self.drafter.add_drafts(step, self.pool, self.step_sizes)
         step.copies = self.pool.take_copies()
+        if isinstance(self.pool, WindowedPagePool):
+            step.frames = self.pool.frames
+            step.frame_copies = self.pool.take_frame_copies()
         if self.recurrence and not step.is_empty:
             step.state_copies = self.recurrence.states.take_copies()
         self.counts.steps += not step.is_empty
@@ -150,27 +153,22 @@ class Scheduler:
             for seq in [seq for seq in self.waiting if seq.request.batch is large]:
                 self.waiting.move_to_end(seq)
 
-    def _token_budget(self) -> int:
-        most = self.step_sizes[-1]
-        oldest = next(iter(self.running), None)
-        if oldest is None or oldest.computed < oldest.prompt.length:
-            return most
-        backlog = self._backlog(limit=most / BACKLOG_SHARE)
-        if not backlog:
-            return most
-        has_stream = any(map(_is_decoding_stream, self.running))
-        return token_budget(self.step_sizes, len(self.running), backlog, has_stream)
+    def _slide_windows(self, pool: WindowedPagePool, step: Step) -> None:
+        # Forks come first, while the leader still holds the window at the end of its prompt.
+        for seq in self.running:
+            if seq.lease is None and seq.prompt.leader:
+                self._open_lease(seq, step)
+        for seq in self.running:
+            if seq.lease:
+                pool.slide(seq.lease, seq.computed)
+                if seq.prompt.leader is seq.lease and not self._can_lead(seq):
+                    self._choose_leader(seq.prompt)
 
-    def _backlog(self, limit: float) -> int:
-        """About how many tokens are ready to be computed, besides one for each running sequence."""
-        youngest = next(reversed(self.running))
-        backlog = max(youngest.length - youngest.computed - 1, 0)
+    def _waiting_tokens(self) -> Iterator[int]:
+        """About how many each has left to compute, of the sequences that have a slot to go to."""
         for seq in itertools.islice(self.waiting, self.max_sequences - len(self.running)):
-            if backlog > limit:
-                break
             uncached = seq.length - len(self._cached_pages(seq)) * self.pool.page_size
-            backlog += -(-uncached // seq.prompt.sequences)
-        return backlog
+            yield -(-uncached // seq.prompt.sequences)
 
     def _can_admit(self, group: list[Sequence], promised: int) -> bool:
         """Admission asks for all the pages of a prompt, so that it is not preempted half way."""
@@ -258,7 +256,8 @@ class Scheduler:
             seq.lease = self.pool.fork(prompt.leader, prompt.length - 1)
             seq.computed = prompt.length - 1
         else:
-            seq.lease = prompt.leader = open_on_cache(self.pool, seq, self._cached_pages(seq))
+            seq.lease = open_on_cache(self.pool, seq, self._cached_pages(seq))
+            prompt.leader = seq.lease if self._can_lead(seq) else None
             step.unwritten.add(prompt)
         if self.recurrence:
             self.recurrence.resume(seq, self.waiting)
@@ -270,24 +269,12 @@ class Scheduler:
             self.counts.prompt_tokens_cached += seq.computed
 
     def _take_slot(self, seq: Sequence, step: Step) -> None:
-        assert seq.lease
         seq.slot = self.slots.take()
         if self.recurrence and seq.state_source is not None:
             self.recurrence.states.copy(seq.state_source, seq.slot)
         seq.is_constrained = True
         seq.banned = None
-        admission = Admission(
-            slot=seq.slot,
-            params=seq.request.params,
-            random_key=seq.random_key,
-            prompt_length=seq.prompt.length,
-            is_beam=seq.request.beams is not None,
-            pages=np.array(seq.lease.pages, np.int32),
-            family=seq.prompt.family if self.drafter else 0,
-            adapter=seq.prompt.adapter,
-            adapter_number=self.adapters.number(seq.prompt.adapter),
-        )
-        step.admissions.append(admission)
+        step.add_admission(seq, self.adapters.number(seq.prompt.adapter), bool(self.drafter))
 
     # Adapters
 
@@ -351,7 +338,7 @@ class Scheduler:
         self.waiting.clear()
         self._requests.clear()
         self._large.clear()
-        self.pool = PagePool(self.pool.total, self.pool.page_size)
+        self.pool = self.pool.emptied()
         self.slots = SlotPool(self.max_sequences)
         self.adapters = AdapterPool(self.adapters.total)
 
@@ -406,19 +393,21 @@ class Scheduler:
         if lease is None:
             return
         self.pool.close(lease)
-        prompt = seq.prompt
-        if prompt.leader is lease:
-            # A sibling that holds the prompt takes over, so that later turns can still fork.
-            others = self.running if prompt.sequences > 1 else ()
-            siblings = (other for other in others if other.prompt is prompt and not other.is_stale)
-            prompt.leader = next((other.lease for other in siblings if other.lease), None)
+        if seq.prompt.leader is lease:
+            self._choose_leader(seq.prompt)
+
+    def _choose_leader(self, prompt: Prompt) -> None:
+        """A sibling that holds the prompt takes over, so that later turns can still fork."""
+        others = self.running if prompt.sequences > 1 else ()
+        siblings = (other for other in others if other.prompt is prompt)
+        prompt.leader = next((other.lease for other in siblings if self._can_lead(other)), None)
+
+    def _can_lead(self, seq: Sequence) -> bool:
+        if seq.lease is None or seq.is_stale:
+            return False
+        return self.pool.can_fork(seq.lease, seq.prompt.length - 1)
 
 
 def _scheduled_together(seq: Sequence) -> list[Sequence]:
     """What is admitted and preempted as one: all the beams of a search, or a sample alone."""
     return seq.request.sequences if seq.request.beams else [seq]
-
-
-def _is_decoding_stream(seq: Sequence) -> bool:
-    is_stream = seq.request.params.output_kind is not RequestOutputKind.FINAL_ONLY
-    return is_stream and seq.computed >= seq.prompt.length

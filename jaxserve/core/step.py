@@ -29,6 +29,8 @@ class Step:
         self.inheritances: list[Inheritance] = []
         self.copies: dict[int, int] = {}
         self.state_copies: dict[int, int] = {}
+        self.frame_copies: dict[int, int] = {}
+        self.frames: np.ndarray | None = None
         self._chunks: list[int] = []  # the fields of `Chunks`, one chunk after another
         self._tokens: list[int] = []
         self._draft_tokens: list[int] = []
@@ -56,6 +58,21 @@ class Step:
     @property
     def draft_count(self) -> int:
         return len(self._draft_tokens)
+
+    def add_admission(self, seq: Sequence, adapter_number: int, drafts: bool) -> None:
+        assert seq.lease and seq.slot is not None
+        admission = Admission(
+            slot=seq.slot,
+            params=seq.request.params,
+            random_key=seq.random_key,
+            prompt_length=seq.prompt.length,
+            is_beam=seq.request.beams is not None,
+            pages=np.array(seq.lease.pages, np.int32),
+            family=seq.prompt.family if drafts else 0,
+            adapter=seq.prompt.adapter,
+            adapter_number=adapter_number,
+        )
+        self.admissions.append(admission)
 
     def add_chunk(self, seq: Sequence, lease: Lease, stop: int, draws: bool) -> None:
         """Adds the sequence's tokens from `computed` to `stop`. With `draws`, a new one follows."""
@@ -143,6 +160,8 @@ class Step:
             inheritances=self.inheritances,
             copies=self.copies,
             state_copies=self.state_copies,
+            frame_copies=self.frame_copies,
+            frames=self.frames,
             scorings=self._scorings,
             images=self._images,
             positions=self._positions,

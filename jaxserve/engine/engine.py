@@ -20,6 +20,7 @@ from jaxserve.core.sampling import mask_scratch, prepare_sampling
 from jaxserve.core.scheduler import Scheduler
 from jaxserve.core.states import StatePool
 from jaxserve.core.step import Step
+from jaxserve.core.windows import WindowedPagePool
 from jaxserve.engine.delivery import Delivery, beam_output
 from jaxserve.engine.intake import Intake, Params
 from jaxserve.engine.loras import LoRARequests, LoRAStore
@@ -323,8 +324,11 @@ def _scheduler(geometry: Geometry, prefix_caching: bool) -> Scheduler:
     if geometry.model.is_recurrent:
         states = StatePool(geometry.max_sequences, geometry.snapshots)
         recurrence = Recurrence(states, geometry.page_size)
+    pool = PagePool(geometry.pages, geometry.page_size)
+    if geometry.frames:
+        pool = WindowedPagePool(pool.total, pool.page_size, geometry.frames, geometry.reach)
     return Scheduler(
-        PagePool(geometry.pages, geometry.page_size),
+        pool,
         geometry.max_sequences,
         geometry.token_buckets,
         prefix_caching,

@@ -11,11 +11,8 @@ from jaxserve.core.plan import Plan
 from jaxserve.ops.attention.sharing import order_rows
 from jaxserve.ops.attention.tiles import Tiling, enumerate_ranges
 from jaxserve.ops.delta.runs import Runs
-from jaxserve.runtime.geometry import Geometry, bucket
+from jaxserve.runtime.geometry import REPLAN_EVERY, Geometry, bucket
 from jaxserve.runtime.programs.inputs import forward_packing, work_spans
-
-# Positions by which attention's tiles are lengthened, before they are cut and balanced anew.
-REPLAN_EVERY = 32
 
 
 class Batch(NamedTuple):
@@ -60,7 +57,8 @@ class BatchPacker:
         total = len(chunk_of)
         positions = chunks.starts[chunk_of] + arrangement.place_in_chunk
         columns, in_page = np.divmod(positions, self._geometry.page_size)
-        indices = plan.page_table[chunk_of, columns] * self._geometry.page_size + in_page
+        pages = plan.page_table[chunk_of, columns]
+        indices = pages * self._geometry.page_size + in_page
         indices[positions < chunks.stored[chunk_of]] = self._nowhere
         inputs.tokens[:total] = plan.tokens[arrangement.place_in_plan]
         inputs.columns[:total] = columns
@@ -70,6 +68,10 @@ class BatchPacker:
         if len(inputs.next_pages):
             following = np.minimum(columns + 1, plan.page_table.shape[1] - 1)
             inputs.next_pages[:total] = plan.page_table[chunk_of, following]
+        if plan.frames is not None:
+            inputs.frames[0, :total] = plan.frames[pages]
+            if len(inputs.next_pages):
+                inputs.frames[1] = plan.frames[inputs.next_pages]
         if inputs.runs.size:
             runs = Runs(*inputs.runs[:, : len(offsets)])
             runs.starts[:] = positions[runs.tokens]

@@ -13,9 +13,11 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxserve.config import MAX_LOGIT_BIASES, EngineConfig
+from jaxserve.core.windows import frames_needed
 from jaxserve.models.spec import CacheSpec, ModelConfig
 from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.ops.attention import Attention, kv
+from jaxserve.ops.attention.tiles import BLOCK as KEY_BLOCK
 from jaxserve.ops.backend import Backend
 from jaxserve.ops.delta.whole import EXACT_PAGE_SIZE
 from jaxserve.ops.sampling.logits import BLOCK
@@ -30,6 +32,8 @@ _GPU_ROWS = (1, 16, 64, 128, 192, 256, 384, 512, 1024, 2048)
 _CPU_TOKENS = (1, 16, 64, 256, 1024, 4096)
 _CPU_ROWS = (4, 16, 64, 256, 1024)
 _ROWS_FOR_DRAFTS = 256  # A larger step has no idle arithmetic for them.
+# Positions by which attention's tiles are lengthened, before they are cut and balanced anew.
+REPLAN_EVERY = 32
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,9 @@ class Geometry:
     speculation: Speculation | None = None
     snapshots: int = 0  # of recurrent states, for the prefix cache
     page_dtype: Any = None  # of keys and values, if not `dtype`
-    pages: int = 0  # the memory plan sets this
+    # The memory plan sets these. With no frames, layers with a window have a row for each page.
+    pages: int = 0
+    frames: int = 0
 
     @classmethod
     def resolve(cls, config: EngineConfig, checkpoint: Checkpoint, mesh: Mesh) -> Geometry:
@@ -168,6 +174,37 @@ class Geometry:
     def page_bytes(self) -> int:
         """One page's keys and values in all layers, and its token ids, on each device."""
         return sum(cache.page_bytes for cache in self.paged_caches) + 4 * self.page_size
+
+    @property
+    def frame_bytes(self) -> int:
+        """The part of `page_bytes` that is in layers with a window."""
+        layers = zip(self.paged_caches, self.model.attentions, strict=True)
+        return sum(cache.page_bytes for cache, attention in layers if attention.window)
+
+    @property
+    def paged_bytes(self) -> int:
+        """Of all pages and frames."""
+        frameless = self.pages - self.frames if self.frames else 0
+        return self.pages * self.page_bytes - frameless * self.frame_bytes
+
+    @property
+    def in_frames(self) -> list[bool]:
+        """For each of `paged_caches`, whether its rows are frames and not pages."""
+        return [bool(self.frames and attention.window) for attention in self.model.attentions]
+
+    @property
+    def reach(self) -> int:
+        """The tokens whose frames a sequence holds.
+
+        A tile can start this far before a window. It masks those keys, but that cancels no NaN.
+        """
+        widest = max(window or 0 for window in self.model.windows)
+        return widest + KEY_BLOCK + REPLAN_EVERY + self.max_drafts
+
+    @property
+    def least_frames(self) -> int:
+        step = self.max_sequences, self.max_tokens, self.max_drafts
+        return frames_needed(self.page_size, self.reach, *step)
 
     @cached_property
     def caches(self) -> tuple[CacheSpec, ...]:

@@ -90,10 +90,11 @@ class Launcher:
         if plan.inheritances:
             self._inherit(plan.inheritances)
         if plan.copies:
-            self._copy("copy", plan.copies, geometry.copy_buckets, geometry.pages)
+            copies = [plan.copies, plan.frame_copies] if geometry.frames else [plan.copies]
+            self._copy("copy", copies, geometry.copy_buckets, geometry.pages)
         if plan.state_copies:
             sizes = geometry.state_copy_buckets
-            self._copy("copy_states", plan.state_copies, sizes, geometry.state_rows)
+            self._copy("copy_states", [plan.state_copies], sizes, geometry.state_rows)
         batch = self._packer.pack(plan)
         if plan.images:
             self.images.gather(plan.images, batch.offsets)
@@ -125,12 +126,15 @@ class Launcher:
         if sampling.rankings:
             launch.rankings = _start_reading(self._rank(sampling.rankings))
 
-    def _copy(self, program: str, copies: dict[int, int], sizes: tuple[int, ...], end: int) -> None:
-        size = bucket(sizes, len(copies))
-        pairs = np.zeros((2, size), np.int32)
-        pairs[1] = end  # past the end: not written
-        pairs[:, : len(copies)] = list(copies.values()), list(copies)
-        self._executor.run(program, size, pairs)
+    def _copy(
+        self, program: str, kinds: list[dict[int, int]], sizes: tuple[int, ...], end: int
+    ) -> None:
+        size = bucket(sizes, max(map(len, kinds)))
+        pairs = np.zeros((len(kinds), 2, size), np.int32)
+        pairs[:, 1] = end  # past the end: not written
+        for rows, copies in zip(pairs, kinds, strict=True):
+            rows[:, : len(copies)] = list(copies.values()), list(copies)
+        self._executor.run(program, size, pairs.reshape(-1, size))
 
     def _cut_drafts(self, draws: list[int]) -> None:
         is_cut = np.zeros(self._geometry.row_buckets[-1], np.int32)

@@ -94,48 +94,59 @@ class Planner:
         wanted = self._wanted
         self.geometry = wanted
         self.executor = self._build(wanted)
-        pages = self._count_pages(self._plan(label, workspace).total)
+        pages, frames = self._count_pages(self._plan(label, workspace).total)
         length = wanted.max_model_len
         if config.max_model_len is None and 0 < pages * wanted.page_size < length:
             length = pages * wanted.page_size
             log.warning("The KV pages hold %d tokens, so that is max_model_len.", length)
-        self.geometry = dataclasses.replace(wanted, pages=pages, max_model_len=length)
+        self.geometry = dataclasses.replace(
+            wanted, pages=pages, frames=frames, max_model_len=length
+        )
         self.executor = self._build(self.geometry)
         self.plan = self._plan(label, workspace)
         if problem := self._problem():
             raise ValueError(f"{problem}\n{self.plan}")
 
-    def _count_pages(self, spoken_for: int) -> int:
+    def _count_pages(self, spoken_for: int) -> tuple[int, int]:
+        """The pages, and the frames."""
         config = self._config
         geometry = self._wanted
         if config.num_gpu_blocks_override:
-            return config.num_gpu_blocks_override
+            pages = config.num_gpu_blocks_override
+            return pages, _count_frames(geometry, pages)
         if config.kv_cache_memory_bytes:
-            return config.kv_cache_memory_bytes // geometry.page_bytes
+            return _divide(geometry, config.kv_cache_memory_bytes // geometry.page_bytes)
+        if self._ceiling is None:
+            fitting = max(CPU_PAGE_BYTES // geometry.page_bytes, geometry.table_width)
+        else:
+            fitting = max(0, self._ceiling - spoken_for) // geometry.page_bytes
+            # Six significant bits, so that a slightly different card still hits the compile cache.
+            fitting -= fitting % (1 << max(0, fitting.bit_length() - 6))
         # Twice what all sequences can hold leaves the prefix cache as much again.
         useful = min(2 * geometry.max_sequences * geometry.table_width, _addressable(geometry))
-        if self._ceiling is None:
-            return min(useful, max(CPU_PAGE_BYTES // geometry.page_bytes, geometry.table_width))
-        fitting = max(0, self._ceiling - spoken_for) // geometry.page_bytes
-        # Six significant bits, so that a slightly different card still hits the compile cache.
-        unit = 1 << max(0, fitting.bit_length() - 6)
-        return min(useful, fitting - fitting % unit)
+        if useful <= fitting:
+            return useful, 0
+        pages, frames = _divide(geometry, fitting)
+        return min(useful, pages), frames
 
     def _plan(self, label: str, workspace: int) -> MemoryPlan:
         geometry = self.geometry
         buffers = self.executor.shapes
         weights = _bytes(buffers["weights"])
-        paged = geometry.pages * geometry.page_bytes
+        paged = geometry.paged_bytes
+        in_frames = geometry.frames * geometry.frame_bytes
         steps = (program for program in self.executor.programs.values() if program.staging is None)
         inputs = max(_bytes(program.inputs) for program in steps)
         claims = {
             "weights": weights,
-            f"KV pages ({geometry.pages} of {geometry.page_size} tokens)": paged,
+            f"KV pages ({geometry.pages} of {geometry.page_size} tokens)": paged - in_frames,
             "step buffers": _bytes(buffers) - weights - paged,
             # Twice, since two steps can be in flight.
             "logits and other inputs": 2 * inputs,
             label: workspace,
         }
+        if in_frames:
+            claims[f"sliding windows ({geometry.frames} frames)"] = in_frames
         features = _bytes(buffers["image_features"])
         if features:
             claims[f"encoded images ({geometry.feature_rows} tokens)"] = features
@@ -179,6 +190,24 @@ class Planner:
                 f"{share}. Lower it, or free the card."
             )
         return None
+
+
+def _count_frames(geometry: Geometry, pages: int) -> int:
+    """For a pool of this many whole pages. It gets none if the windows alone could fill it.
+
+    Frames beyond the running sequences' windows are what the prefix cache can resume from.
+    """
+    frames = max(geometry.least_frames, pages // 2)
+    return frames if geometry.frame_bytes and frames < pages else 0
+
+
+def _divide(geometry: Geometry, whole: int) -> tuple[int, int]:
+    """The pages and frames that take the memory of this many whole pages."""
+    frames = _count_frames(geometry, whole)
+    if not frames:
+        return whole, 0
+    left = whole * geometry.page_bytes - frames * geometry.frame_bytes
+    return min(left // (geometry.page_bytes - geometry.frame_bytes), _addressable(geometry)), frames
 
 
 def _estimate_workspace(geometry: Geometry) -> int:

@@ -1,11 +1,19 @@
 """The engine's attention: it stores a step's keys and values in the pages, and attends to those."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 
 from jaxserve.ops.attention import Attention
 from jaxserve.ops.attention.qkv import QKV
+
+
+class Places(NamedTuple):
+    """Where keys and values lie in a layer's cache."""
+
+    cache_indices: jax.Array  # [tokens]: those of the step's own
+    table: jax.Array  # [rows, max_pages]
 
 
 @jax.tree_util.register_dataclass
@@ -14,8 +22,7 @@ class PagedAttention:
     """One step's inputs to attention, which all layers share."""
 
     kernels: tuple[Attention, ...] = field(metadata=dict(static=True))  # one for each window
-    cache_indices: jax.Array  # [tokens]: where each token's key and value go
-    table: jax.Array  # [rows, max_pages]
+    places: list[Places]  # for each kernel
     works: list[jax.Array]  # from each kernel's `plan`
 
     def __call__(
@@ -24,6 +31,7 @@ class PagedAttention:
         index = [kernel.window for kernel in self.kernels].index(window)
         kernel = self.kernels[index]
         work = self.works[index]
+        cache_indices, table = self.places[index]
         (pages,) = cache
-        q, pages = kernel.write(qkv, pages, self.cache_indices, work)
-        return kernel(q, pages, self.table, work), (pages,)
+        q, pages = kernel.write(qkv, pages, cache_indices, work)
+        return kernel(q, pages, table, work), (pages,)

@@ -24,6 +24,7 @@ from jaxserve.core.request import Request
 from jaxserve.core.sampling import mask_scratch, prepare_sampling
 from jaxserve.core.scheduler import Scheduler
 from jaxserve.core.states import StatePool
+from jaxserve.core.windows import WindowedPagePool, frames_needed
 from jaxserve.outputs import table_width
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 
@@ -94,7 +95,7 @@ class Slot:
 class FakeDevice:
     """Runs a plan as the real one does: all copies at once, then all writes, then all reads."""
 
-    def __init__(self, pages, page_size, drafts, is_recurrent):
+    def __init__(self, pages, page_size, drafts, is_recurrent, window):
         self.is_recurrent = is_recurrent
         self.states = {}  # by row: a salt, a history, and the least length that it can go back to
         self.page_size = page_size
@@ -104,6 +105,7 @@ class FakeDevice:
         self.allowed = {}  # by slot; it outlives the sequence, as the device's mask does
         # Like a key, an entry depends on all the tokens up to it.
         self.cache = np.full((pages, page_size), None)
+        self.window, self.frames, self.framed = window, {}, {}  # `framed` is by frame and offset
 
     def forward(self, plan):
         for new in plan.admissions:
@@ -112,6 +114,7 @@ class FakeDevice:
             self.adapters[new.adapter_number] = new.adapter
         self._inherit(plan.inheritances)
         self.cache[list(plan.copies)] = self.cache[list(plan.copies.values())]
+        self._copy_frames(plan.frame_copies)
         self.states |= {row: self.states.get(source) for row, source in plan.state_copies.items()}
 
         chunks = list(zip(*(field.tolist() for field in plan.chunks), strict=True))
@@ -136,16 +139,23 @@ class FakeDevice:
                     assert (page, offset) not in written, "two writes to one entry"
                     written.add((page, offset))
                     self.cache[page, offset] = slot.salt, history[:]
+                    if self.window:
+                        frame = self.frames[page] = int(plan.frames[page])
+                        self.framed[frame, offset] = self.cache[page, offset]
             histories.append(history)
             if self.is_recurrent:
                 self._recur(number, history, start, stop - plan.drafts[len(histories) - 1])
 
-        for chunk, (number, _, stop, _) in enumerate(chunks):
+        for chunk, (number, start, stop, _) in enumerate(chunks):
             pages, history = plan.page_table[chunk], histories[chunk]
             slot = self.slots[number]
             for position in range(stop):
                 own = slot.salt, history[: position + 1]
                 assert self._entry(slot, position) == own, "it read another's history"
+                if self.window and position > start - self.window:
+                    column, offset = divmod(position, self.page_size)
+                    framed = self.framed[self.frames[slot.table[column]], offset]
+                    assert framed == own, "it read a frame that was given back"
             for column in range(plan.shareable.get(chunk, -(-stop // self.page_size))):
                 assert slot.table[column] == pages[column], "attention would share a wrong page"
 
@@ -195,6 +205,13 @@ class FakeDevice:
             assert start >= least, "the state cannot go back so far"
         self.states[number] = salt, history, certain - certain % self.page_size
 
+    def _copy_frames(self, copies):
+        self.framed |= {
+            (target, offset): self.framed.get((source, offset))
+            for target, source in copies.items()
+            for offset in range(self.page_size)
+        }
+
     def _entry(self, slot, position):
         return self.cache[slot.table[position // self.page_size], position % self.page_size]
 
@@ -215,7 +232,7 @@ class FakeDevice:
 
     def _inherit(self, inheritances):
         tables = {number: dict(slot.table) for number, slot in self.slots.items()}
-        before, states = self.cache.copy(), dict(self.states)
+        before, states, frame_copies = self.cache.copy(), dict(self.states), {}
         for number, parent, length in inheritances:
             slot = self.slots[number]
             parent = slot.parent if parent == UNSEEN else parent
@@ -225,6 +242,9 @@ class FakeDevice:
             slot.table |= {column: inherited[column] for column in range(full)}
             if offset:
                 self.cache[slot.table[full]] = before[inherited[full]]
+                if self.window:
+                    frame_copies[self.frames[slot.table[full]]] = self.frames[inherited[full]]
+        self._copy_frames(frame_copies)
 
 
 class FakeEngine:
@@ -237,14 +257,18 @@ class FakeEngine:
         caching=True,
         drafts=0,
         snapshots=None,
+        window=None,
     ):
         """With a number of `snapshots`, the model is recurrent."""
         pool, recurrence = PagePool(pages, page_size), None
+        if window:
+            frames = frames_needed(page_size, window, max_sequences, sizes[-1], drafts)
+            pool = WindowedPagePool(pages, page_size, min(frames, pages), window)
         if snapshots is not None:
             recurrence = Recurrence(StatePool(max_sequences, snapshots * caching), page_size)
         drafter = Drafter(drafts, max_sequences + 6, step_cost=100) if drafts else None
         self.scheduler = Scheduler(pool, max_sequences, sizes, caching, 2, drafter, recurrence)
-        self.device = FakeDevice(pages, page_size, drafts, recurrence is not None)
+        self.device = FakeDevice(pages, page_size, drafts, recurrence is not None, window)
         self.in_flight = None
         self.ids = itertools.count()
 

@@ -12,6 +12,7 @@ from tests.core import fake
 
 EXAMPLES = int(os.environ.get("STATEFUL_EXAMPLES", 0))
 SALTS = st.sampled_from(["", "", "", "other", *fake.ADAPTERS])
+MODELS = [{}, {}, *({"snapshots": n} for n in (1, 4)), *({"window": n} for n in (1, 3, 6))]
 PHRASES = st.sampled_from([(), (), ((3,),), ((1, 2), (4, 4), (5, 6, 1), (2, 3, 5))])
 
 
@@ -26,19 +27,19 @@ def token_lists(draw):
 class Machine(RuleBasedStateMachine):
     @initialize(
         page_size=st.sampled_from([2, 4]),
-        tokens=st.sampled_from([12, 16, 24, 40]),
+        tokens=st.sampled_from([12, 16, 24, 40, 96]),
         max_sequences=st.sampled_from([1, 3, 5, 32]),
         budget=st.sampled_from([1, 2, 3, 7, 64]),
         caching=st.sampled_from([True, True, False]),
         large=st.sampled_from([1, 2, 64]),
         drafts=st.sampled_from([0, 1, 3]),
-        snapshots=st.sampled_from([None, None, 1, 4]),
+        model=st.sampled_from(MODELS),
     )
-    def start(self, page_size, tokens, max_sequences, budget, caching, large, drafts, snapshots):
+    def start(self, page_size, tokens, max_sequences, budget, caching, large, drafts, model):
         self.patch = mock.patch("jaxserve.core.scheduler.LARGE_BATCH", large)
         self.patch.start()
         self.engine = fake.FakeEngine(
-            tokens // page_size, page_size, max_sequences, (budget,), caching, drafts, snapshots
+            tokens // page_size, page_size, max_sequences, (budget,), caching, drafts, **model
         )
         self.scheduler, self.capacity, self.live = self.engine.scheduler, tokens, []
 
@@ -103,6 +104,7 @@ class Machine(RuleBasedStateMachine):
             self.scheduler.forget_pages()
             self.engine.device.cache[:] = None
             self.engine.device.states.clear()
+            self.engine.device.framed.clear()
         else:
             self.scheduler.clear_cache()
 

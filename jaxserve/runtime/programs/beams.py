@@ -33,7 +33,7 @@ def beam_programs(geometry: Geometry, stop_ids: int) -> Iterator[Program]:
             size,
             partial(inherit, geometry),
             inputs=(ints(3, size),),
-            reads=("parents",),
+            reads=("parents", "frames"),
             updates=("kv", "history", "page_table", "states"),
         )
 
@@ -57,6 +57,7 @@ def rank(
 def inherit(
     geometry: Geometry,
     parents: Array,
+    frames: Array | None,
     caches: list[Cache],
     history: Array,
     page_table: Array,
@@ -80,7 +81,10 @@ def inherit(
     must_copy = (parents != slots) & (offset > 0)
     sources = jnp.where(must_copy, inherited[beam, full], 0)
     targets = jnp.where(must_copy, own[beam, full], geometry.pages)
-    caches, history, _ = copy(caches, history, jnp.stack([sources, targets]))
+    pairs = jnp.stack([sources, targets])
+    if frames is not None:
+        pairs = jnp.vstack([pairs, jnp.take(frames, pairs, fill_value=geometry.frames)])
+    caches, history, _ = copy(geometry, caches, history, pairs)
 
     takes_state = (parents != slots) & (slots < geometry.max_sequences)
     targets = jnp.where(takes_state, slots, geometry.state_rows)

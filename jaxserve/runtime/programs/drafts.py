@@ -44,6 +44,9 @@ def catch_up(geometry: Geometry, batch: ForwardInputs, drafts: Array) -> Forward
     pages, offsets = jnp.divmod(batch.cache_indices, geometry.page_size)
     turns_page, offsets = jnp.divmod(offsets + steps, geometry.page_size)
     pages = jnp.where(turns_page > 0, batch.next_pages, pages)
+    if geometry.frames:
+        own, following = batch.frames
+        batch = batch._replace(frames=jnp.where(turns_page > 0, following, own)[None])
 
     work = batch.work
     for attention, span in zip(geometry.attentions(size), work_spans(geometry, size), strict=True):

@@ -43,6 +43,7 @@ class ForwardInputs(NamedTuple):
     columns: Any  # [tokens]: the entry of the slot's page table that the token falls in
     cache_indices: Any  # [tokens]: page * page_size + offset; past the end means "do not write"
     next_pages: Any  # [tokens]: the page after each token's, or empty without speculation
+    frames: Any  # [1 or 2, tokens]: of each token's page, and of its next; or empty with no frames
     positions: Any  # [axes, tokens], for the rotary embedding
     is_image: Any  # [tokens], or empty for a text model
     work: Any  # attention's tiles, in the parts that `work_spans` gives
@@ -58,6 +59,7 @@ def forward_packing(geometry: Geometry, tokens: int) -> Packing[ForwardInputs]:
         columns=(tokens,),
         cache_indices=(tokens,),
         next_pages=(tokens if geometry.speculation else 0,),
+        frames=(1 + bool(geometry.speculation), tokens if geometry.frames else 0),
         positions=(geometry.model.position_axes, tokens),
         is_image=(tokens if geometry.model.vision else 0,),
         work=(work_spans(geometry, tokens)[-1].stop,),

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxserve.models.context import Cache, Context, ImageFeatures
 from jaxserve.models.weights.adapter_layout import AdapterLayout
-from jaxserve.ops.attention.paged import PagedAttention
+from jaxserve.ops.attention.paged import PagedAttention, Places
 from jaxserve.ops.delta.runs import Runs
 from jaxserve.ops.delta.stateful import StatefulDelta
 from jaxserve.ops.sampling.logits import Logits
@@ -23,6 +23,8 @@ from jaxserve.runtime.programs.drafts import catch_up
 from jaxserve.runtime.programs.inputs import forward_packing, work_spans
 from jaxserve.runtime.programs.program import Program
 from jaxserve.runtime.programs.state import ints
+
+_BY_SEQUENCE = "kv", "states", "history", "page_table", "frames"
 
 
 class Routed(NamedTuple):
@@ -40,7 +42,7 @@ def model_programs(geometry: Geometry, layout: AdapterLayout) -> Iterator[Progra
             partial(forward, geometry, layout, size),
             inputs=(forward_packing(geometry, size).shape,),
             reads=("weights", "factors", "slot_adapters", "latest", "drafts", "deepstack"),
-            updates=("kv", "states", "history", "page_table", "hidden", "draws", "hidden_adapters"),
+            updates=(*_BY_SEQUENCE, "hidden", "draws", "hidden_adapters"),
         )
     for size in geometry.score_buckets:
         for top in {min(1, geometry.max_logprobs), geometry.max_logprobs}:
@@ -67,11 +69,12 @@ def forward(
     states: list[Cache],
     history: Array,
     page_table: Array,
+    frames: Array | None,
     hidden: Array,
     draws: Array,
     hidden_adapters: Array | None,
     packed: Array,
-) -> tuple[list[Cache], list[Cache], Array, Array, Array, Array, Array | None, Routed | None]:
+) -> tuple[Any, ...]:
     """Runs `size` tokens through the model, into the pages and the first rows of `hidden`."""
     model = layout.bind(weights, factors)
     batch = forward_packing(geometry, size).unpack(packed)
@@ -86,11 +89,20 @@ def forward(
     owners = jnp.where(pages < geometry.pages, batch.slots, len(page_table))
     page_table = page_table.at[owners, batch.columns].set(pages, mode="drop")
 
+    paged = Places(batch.cache_indices, page_table)
+    windowed = paged
+    if frames is not None:
+        frames = frames.at[pages].set(batch.frames[0], mode="drop")
+        moves = jnp.where(pages < geometry.pages, batch.frames[0] - pages, 0)
+        windowed = Places(batch.cache_indices + moves * geometry.page_size, frames[page_table])
+
+    kernels = geometry.attentions(size)
+    places = [windowed if kernel.window else paged for kernel in kernels]
     works = [batch.work[span] for span in work_spans(geometry, size)]
     context = Context(
         backend=geometry.backend,
         rotations=model.rotations(batch.positions),
-        attend=PagedAttention(geometry.attentions(size), batch.cache_indices, page_table, works),
+        attend=PagedAttention(kernels, places, works),
         adapters=adapters_of(layout, slot_adapters, batch.slots),
     )
     if geometry.model.vision:
@@ -116,7 +128,7 @@ def forward(
     listed = None
     if geometry.lists_experts:
         listed = Routed(batch.cache_indices, _by_token(routed, len(caches)))
-    return kv, states, history, page_table, hidden, draws, hidden_adapters, listed
+    return kv, states, history, page_table, frames, hidden, draws, hidden_adapters, listed
 
 
 def _by_token(routed: dict[int, Array], layers: int) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import jax
 from jax import Array, lax
@@ -28,7 +29,8 @@ def slot_programs(geometry: Geometry, state: State) -> Iterator[Program]:
         for size in geometry.write_buckets:
             yield Program(name, size, write_rows, (ints(size, width),), updates=tables)
     for size in geometry.copy_buckets:
-        yield Program("copy", size, copy, (ints(2, size),), updates=("kv", "history"))
+        pairs = ints(4 if geometry.frames else 2, size)
+        yield Program("copy", size, partial(copy, geometry), (pairs,), updates=("kv", "history"))
     for size in geometry.state_copy_buckets if state.states else ():
         yield Program("copy_states", size, copy_states, (ints(2, size),), updates=("states",))
 
@@ -46,12 +48,20 @@ def write_rows(*arguments: Array) -> tuple[Array | None, ...]:
     return *written, None
 
 
-def copy(caches: list[Cache], history: Array, pairs: Array) -> tuple[list[Cache], Array, None]:
-    """Copies pages, for `pairs` [2, copies] of source and target. Padding has a target too high."""
-    sources, targets = pairs
+def copy(
+    geometry: Geometry, caches: list[Cache], history: Array, pairs: Array
+) -> tuple[list[Cache], Array, None]:
+    """Copies pages, for `pairs` [2, copies] of source and target. Padding has a target too high.
+
+    Two more rows are the same for frames.
+    """
+    sources, targets, *frames = pairs
     history = history.at[targets].set(history[sources], mode="drop")
-    caches = jax.tree.map(lambda pages: _copy_layer(pages, sources, targets), caches)
-    return caches, history, None
+    copied = []
+    for cache, framed in zip(caches, geometry.in_frames, strict=True):
+        rows = frames if framed else (sources, targets)
+        copied.append(tuple(_copy_layer(buffer, *rows) for buffer in cache))
+    return copied, history, None
 
 
 def copy_states(states: list[Cache], pairs: Array) -> tuple[list[Cache], None]:

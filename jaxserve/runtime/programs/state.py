@@ -28,6 +28,7 @@ class State(NamedTuple):
 
     # By page.
     kv: list[tuple[ShapeDtypeStruct, ...]]  # a cache for each layer that has attention
+    frames: ShapeDtypeStruct | None  # each page's row in the caches of layers with a window
     history: ShapeDtypeStruct  # token ids, paged like keys, so that penalties follow every fork
 
     # By slot.
@@ -60,21 +61,23 @@ def state_shapes(geometry: Geometry, layout: AdapterLayout) -> State:
         shape = spec.shape(rows, mesh.size)
         return ShapeDtypeStruct(shape, spec.dtype, sharding=split(mesh, spec.shard_axis))
 
-    def caches(layers: list[CacheSpec], rows: int) -> list[tuple[ShapeDtypeStruct, ...]]:
-        return [tuple(buffer(spec, rows) for spec in layer.buffers) for layer in layers]
+    def cache(layer: CacheSpec, rows: int) -> tuple[ShapeDtypeStruct, ...]:
+        return tuple(buffer(spec, rows) for spec in layer.buffers)
 
     def activations(rows: int, parts: int = 1) -> ShapeDtypeStruct:
         return ShapeDtypeStruct((rows, parts * geometry.model.hidden_size), geometry.dtype)
 
+    paged = zip(geometry.paged_caches, geometry.in_frames, strict=True)
     depth = geometry.deepstack_depth
     features = activations(geometry.feature_rows, 1 + depth) if geometry.image_buckets else None
 
     return State(
         weights=layout.blueprint.shapes,
         factors=layout.shapes,
-        kv=caches(geometry.paged_caches, geometry.pages),
+        kv=[cache(layer, geometry.frames if framed else geometry.pages) for layer, framed in paged],
+        frames=ints(geometry.pages) if geometry.frames else None,
         history=ints(geometry.pages, geometry.page_size),
-        states=caches(geometry.recurrent_caches, geometry.state_rows),
+        states=[cache(layer, geometry.state_rows) for layer in geometry.recurrent_caches],
         page_table=ints(slots, geometry.table_width),
         options=ints(slots, len(Options._fields)),
         banned=ints(slots, geometry.mask_words),
