@@ -1,6 +1,8 @@
 """Sends mixed requests through a tiny model in a small pool, and checks that nothing is left.
 
-python benchmarks/soak.py [--requests 100000] [--seed 0]
+python benchmarks/soak.py [--requests 100000] [--seed 0] [--model dense|window|recurrent] [--drafts]
+
+With --drafts, some requests are sent again to an engine without, which must answer alike.
 """
 
 from __future__ import annotations
@@ -15,10 +17,12 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import jax
+import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from jaxserve import BeamSearchParams, SamplingParams
@@ -36,10 +40,41 @@ MODEL = dict(
     num_hidden_layers=1,
     num_attention_heads=1,
     num_key_value_heads=1,
-    max_position_embeddings=64,
+    max_position_embeddings=256,
     eos_token_id=EOS,
 )
 POOL = dict(block_size=16, num_gpu_blocks_override=48, max_num_seqs=64, max_num_batched_tokens=64)
+DRAFTS = {"method": "ngram", "num_speculative_tokens": 3}
+
+
+@dataclass(frozen=True)
+class Variant:
+    model: dict[str, Any] = field(default_factory=dict)
+    pool: dict[str, Any] = field(default_factory=dict)
+    stems: tuple[int, ...] = (0, 16, 32)  # the lengths of what prompts have in common
+
+
+VARIANTS = {
+    "dense": Variant(),
+    "window": Variant(
+        dict(model_type="mistral", architectures=["MistralForCausalLM"], sliding_window=8),
+        dict(max_num_seqs=4),
+        stems=(0, 32, 192),
+    ),
+    "recurrent": Variant(
+        dict(
+            model_type="qwen3_5_text",
+            architectures=["Qwen3_5ForCausalLM"],
+            num_hidden_layers=2,
+            layer_types=["linear_attention", "full_attention"],
+            head_dim=16,
+            linear_num_key_heads=1,
+            linear_num_value_heads=1,
+            linear_key_head_dim=8,
+            linear_value_head_dim=8,
+        )
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -52,21 +87,28 @@ class Reading:
     device_bytes: int
 
 
-def build_engine(folder: Path) -> Engine:
+def build_engine(variant: Variant, **options: Any) -> Engine:
     """Random weights, and a tokenizer whose words are w0, w1 and so on."""
-    (folder / "config.json").write_text(json.dumps(MODEL))
     tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCAB)}, "w1"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    options = dict(POOL, load_format="dummy", devices="cpu", max_logprobs=2, seed=0)
-    return Engine(EngineConfig.from_options(folder, **options))
+    options |= dict(POOL | variant.pool, load_format="dummy", devices="cpu", max_logprobs=2, seed=0)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(MODEL | variant.model))
+        Path(folder, "tokenizer_config.json").write_text(json.dumps(settings))
+        tokenizer.save(f"{folder}/tokenizer.json")
+        engine = Engine(EngineConfig.from_options(folder, **options))
+    # Dummy weights are so small that every context would give the same logprobs.
+    rng = np.random.default_rng(0)
+    shapes = {name: tensor.shape for name, tensor in engine.read_weights().items()}
+    engine.load_weights({name: rng.normal(0, 0.5, shape) for name, shape in shapes.items()})
+    engine.runner.executor.warm_up()
+    return engine
 
 
-def random_requests(engine: Engine, rng: random.Random) -> list[Request]:
+def random_requests(engine: Engine, stems: tuple[int, ...], rng: random.Random) -> list[Request]:
     """One request, or two with equal prompts. Prompts often start alike."""
-    stem = [rng.randrange(1, 4)] * rng.choice([0, 16, 32])
+    stem = [rng.randrange(1, 8)] * rng.choice(stems)
     prompt = {"prompt_token_ids": stem + rng.choices(range(VOCAB), k=rng.choice([1, 2, 3, 15]))}
     words = rng.choice([None, [f"w{rng.randrange(1, VOCAB)}", "w5 w6"]])
     stop = rng.choice([None, "w9"])
@@ -76,12 +118,13 @@ def random_requests(engine: Engine, rng: random.Random) -> list[Request]:
     else:
         params = SamplingParams(
             n=rng.choice([1, 1, 2, 4]),
-            max_tokens=rng.randint(0, 4),
+            max_tokens=rng.choice([0, 1, 2, 3, 4, 20]),
+            seed=rng.randrange(2**31),
             top_k=rng.choice([0, 20, 100]),
             bad_words=words,
             logit_bias=rng.choice([None, {EOS: 4}]),
             stop=stop,
-            allowed_token_ids=rng.choice([None, None, list(range(20))]),
+            allowed_token_ids=rng.choice([None, None, list(range(20)), [2, 3]]),
             repetition_penalty=rng.choice([1, 1, 1.1]),
             logprobs=rng.choice([None, 2]),
             prompt_logprobs=rng.choice([None, None, 0, 2]),
@@ -99,30 +142,59 @@ def stage(engine: Engine, request: Request) -> str:
     return "in prefill" if first.computed < request.prompt.length else "in decode"
 
 
-def send(engine: Engine, count: int, rng: random.Random, endings: Counter[str]) -> None:
-    """Keeps the engine full until `count` requests have ended, aborting some on the way."""
+def send(
+    engine: Engine, stems: tuple[int, ...], count: int, rng: random.Random, endings: Counter[str]
+) -> list[Request]:
+    """Keeps the engine full until `count` requests have ended, aborting some on the way.
+
+    Returns a tenth of those that sampled to their end.
+    """
+    kept = []
     while count or engine.busy:
         for _ in range(IN_ENGINE - engine.stats().requests):
             if count:
-                requests = random_requests(engine, rng)[:count]
+                requests = random_requests(engine, stems, rng)[:count]
                 engine.add(requests)
                 count -= len(requests)
         for request in engine.step():
             if request.finished:
                 (engine.beam_output if request.beams else engine.output)(request)
                 endings[str(request.sequences[0].finish_reason)] += 1
+                if not request.beams and rng.random() < 0.1:
+                    kept.append(request)
         for request in engine.scheduler.requests():
             if rng.random() < 0.015:
                 endings[f"aborted {stage(engine, request)}"] += 1
                 engine.abort(request)
         engine.scheduler.audit()
+    return kept
 
 
-def soak(engine: Engine, requests: int, seed: int, endings: Counter[str]) -> Iterator[Reading]:
+def compare(engine: Engine, plain: Engine, requests: list[Request]) -> None:
+    prompts = [request.prompt.tokens.tolist() for request in requests]
+    repeats = plain.prepare(prompts, [request.params for request in requests])
+    plain.add(repeats)
+    while plain.busy:
+        plain.step()
+    for request, repeat in zip(requests, repeats, strict=True):
+        pairs = zip(engine.output(request).outputs, plain.output(repeat).outputs, strict=True)
+        for sample, expected in pairs:
+            assert sample.token_ids == expected.token_ids, "drafts changed a token"
+            if expected.logprobs:
+                assert np.allclose(sample.logprobs.values, expected.logprobs.values, atol=1e-4)
+
+
+def soak(engine: Engine, args: argparse.Namespace, endings: Counter[str]) -> Iterator[Reading]:
     """Sends the requests in ten rounds. After each, every page must be free."""
-    rng = random.Random(seed)
+    rng = random.Random(args.seed)
+    variant = VARIANTS[args.model]
+    plain = build_engine(variant) if args.drafts else None
     for part in range(1, 11):
-        send(engine, requests * part // 10 - endings.total(), rng, endings)
+        count = args.requests * part // 10 - endings.total()
+        finished = send(engine, variant.stems, count, rng, endings)
+        if plain:
+            compare(engine, plain, finished)
+        del finished
         stats = engine.stats()
         assert stats.requests == stats.pages_in_use == 0, stats
         gc.collect()
@@ -144,12 +216,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=100_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--model", choices=VARIANTS, default="dense")
+    parser.add_argument("--drafts", action="store_true")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        engine = build_engine(Path(folder))
-    engine.runner.executor.warm_up()
+    engine = build_engine(VARIANTS[args.model], speculative_config=DRAFTS if args.drafts else None)
+    assert bool(engine.runner.geometry.frames) == (args.model == "window")
     started, readings, endings = time.perf_counter(), [], Counter[str]()
-    for reading in soak(engine, args.requests, args.seed, endings):
+    for reading in soak(engine, args, endings):
         print(reading, flush=True)
         readings.append(reading)
     print(dict(sorted(endings.items())), engine.stats(), sep="\n")

@@ -81,10 +81,10 @@ def test_the_plan_counts_what_the_engine_holds(tiny_checkpoint):
 def on_a_card(planned, monkeypatch):
     """Plans a 7B model for an 80 GiB card, on which the programs turn out to need `workspace`."""
 
-    def plan(free=79 * GIB, workspace=GIB, **options):
+    def plan(free=79 * GIB, workspace=GIB, shape=SEVEN_B, **options):
         monkeypatch.setattr(Executor, "workspace", lambda *_: workspace)
         monkeypatch.setattr(Executor, "start_compiling", lambda _: None)
-        runner = planned(SEVEN_B, dtype="bfloat16", **options)
+        runner = planned(shape, dtype="bfloat16", **options)
         card = SimpleNamespace(memory=lambda: (free, 80 * GIB), available=lambda: free)
         planner = Planner(runner.config, runner.planner._wanted, runner.planner._build, card)
         planner.confirm()
@@ -103,6 +103,19 @@ def test_the_pages_fill_the_ceiling_and_never_pass_it(on_a_card, share, workspac
     )
     assert size(planner.executor.shapes) + workspace + RESERVE <= plan.total
     assert plan.claims["weights"] == pytest.approx(7.6e9 * 2, rel=0.01)
+
+
+def test_sliding_windows_leave_room_for_more_tokens(on_a_card):
+    kinds = (["sliding_attention"] * 5 + ["full_attention"]) * 4
+    windows = dict(use_sliding_window=True, sliding_window=1024, layer_types=kinds)
+    qwen = SEVEN_B | dict(model_type="qwen2", architectures=["Qwen2ForCausalLM"])
+    shape = qwen | dict(num_hidden_layers=24)
+    whole, framed = on_a_card(shape=shape), on_a_card(shape=shape | windows)
+    assert framed.plan.pages > 3 * whole.plan.pages
+    assert size(framed.executor.shapes) + GIB + RESERVE <= framed.plan.total <= framed.plan.ceiling
+    # Where the running sequences' windows could fill the pool, frames would gain nothing.
+    crowded = on_a_card(shape=shape | windows, gpu_memory_utilization=0.3).geometry
+    assert crowded.frames == 0 and crowded.pages < crowded.least_frames
 
 
 def test_what_else_is_on_the_card_does_not_change_our_share(on_a_card):
