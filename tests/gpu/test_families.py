@@ -44,6 +44,31 @@ SHAPES = {
         tie_word_embeddings=False,  # With a random tied table it would only repeat a token.
     ),
 }
+_QWEN3_5 = dict(
+    head_dim=256,
+    linear_num_key_heads=16,
+    linear_num_value_heads=32,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+    num_attention_heads=16,
+    rope_parameters=dict(
+        rope_type="default", rope_theta=1e7, partial_rotary_factor=0.25, mrope_section=[11, 11, 10]
+    ),
+)
+SHAPES["qwen3_5"] = _QWEN3_5 | dict(
+    hidden_size=2560,
+    intermediate_size=9216,
+    num_key_value_heads=4,
+    vision_config=SHAPES["qwen3_vl"]["vision_config"],
+)
+SHAPES["qwen3_5_moe_text"] = _QWEN3_5 | dict(  # Qwen3.5-35B-A3B, with an eighth of its experts
+    hidden_size=2048,
+    num_key_value_heads=2,
+    num_experts=32,
+    num_experts_per_tok=8,
+    moe_intermediate_size=512,
+    shared_expert_intermediate_size=512,
+)
 OPTIONS = dict(
     dtype="bfloat16",
     max_model_len=512,
@@ -57,7 +82,7 @@ def prompt_for(family, folder):
     """The engine's prompt, and transformers' inputs besides the ids."""
     from tests.vision.reference import noise, qwen3_inputs
 
-    if family != "qwen3_vl":
+    if "vision_config" not in SHAPES[family]:
         return id_prompt(300), {}
     text = "one <|vision_start|><|image_pad|><|vision_end|> two <|video_pad|> three"
     data = dict(image=[noise(300, 200)], video=[[noise(160, 96, seed) for seed in range(4)]])
@@ -83,7 +108,7 @@ def test_bfloat16_is_about_as_close_to_float32_as_that_of_transformers(tmp_path,
 
     folder = make_checkpoint(tmp_path, family, **SHAPES[family])
     auto = transformers.AutoModelForImageTextToText
-    if family != "qwen3_vl":
+    if "vision_config" not in SHAPES[family]:
         auto = transformers.AutoModelForCausalLM
     # As published, so that only the arithmetic differs.
     auto.from_pretrained(folder, dtype="bfloat16").save_pretrained(folder / "rounded")
