@@ -141,6 +141,44 @@ def test_the_server_takes_bad_words_and_holds_requests_during_an_update(model):
         asyncio.run(run())
 
 
+def test_the_routing_reaches_verl_s_batch(tmp_path):
+    import torch
+    from verl.experimental.agent_loop.agent_loop import AgentLoopMetrics, AgentLoopOutput
+
+    from jaxserve.integrations.verl.server import Server
+
+    model = make_checkpoint(tmp_path, "qwen3_moe", mlp_only_layers=[])
+    options = dict(enable_rollout_routing_replay=True, engine_kwargs={"jaxserve": ROOMY})
+    server = Server(*configs(model, load_format="auto", **options), 0, True, "cpu")
+    prompt = list(range(40, 60))
+
+    async def run():
+        whole = await server.generate(prompt, {}, "whole")
+        generated = (await server.llm.stats()).generated_tokens
+        endless = dict(max_tokens=1000, ignore_eos=True)
+        running = asyncio.create_task(server.generate(prompt, endless, "cut short"))
+        while (await server.llm.stats()).generated_tokens == generated:
+            await asyncio.sleep(0)
+        await server.abort_all_requests()  # as before an update, with partial rollouts
+        return whole, await running
+
+    with server.llm:
+        outputs = asyncio.run(run())
+    assert [output.stop_reason for output in outputs] == ["completed", "aborted"]
+    for output in outputs:
+        batch = AgentLoopOutput(
+            prompt_ids=prompt,
+            response_ids=output.token_ids,
+            response_mask=[1] * len(output.token_ids),
+            routed_experts=output.routed_experts,
+            metrics=AgentLoopMetrics(),
+        ).as_dict()
+        ids = torch.tensor([prompt + output.token_ids])
+        logits = reference_model(model)(ids, output_router_logits=True).router_logits
+        expected = torch.stack(logits, dim=1).topk(2).indices
+        np.testing.assert_array_equal(batch["routed_experts"][:-1], expected[:-1])
+
+
 def test_what_cannot_be_honoured_is_refused(model):
     from verl.workers.rollout.base import get_rollout_class
     from verl.workers.rollout.replica import get_rollout_replica_class

@@ -50,7 +50,6 @@ class JaxserveReplica(RolloutReplica):
             "rollout.pipeline_model_parallel_size": config.pipeline_model_parallel_size > 1,
             "rollout.expert_parallel_size": config.expert_parallel_size > 1,
             "rollout.quantization": config.quantization,
-            "rollout.enable_rollout_routing_replay": config.enable_rollout_routing_replay,
             "rollout.full_determinism": config.full_determinism,
             "rollout.mtp": config.mtp and config.mtp.enable and config.mtp.enable_rollout,
             "rollout.profiler": config.profiler and config.profiler.enable,

@@ -42,6 +42,7 @@ class Server:
             max_num_batched_tokens=min(config.max_num_batched_tokens, _MOST_TOKENS_IN_A_STEP),
             enable_prefix_caching=config.enable_prefix_caching,
             enable_sleep_mode=self.sleeps,
+            enable_return_routed_experts=config.enable_rollout_routing_replay,
             load_format="dummy" if shares_cards and "dummy" in config.load_format else "auto",
             limit_mm_per_prompt={"image": config.limit_images} if config.limit_images else None,
             seed=config.seed + replica_rank,
@@ -94,6 +95,7 @@ class Server:
         return TokenOutput(
             token_ids=sample.token_ids,
             log_probs=None if params.logprobs is None else sampled_logprobs(sample),
+            routed_experts=sample.routed_experts,
             stop_reason="aborted" if sample.finish_reason == "abort" else "completed",
             extra_fields=dict(
                 global_steps=self.global_steps, num_cached_tokens=output.num_cached_tokens
