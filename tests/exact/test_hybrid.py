@@ -23,7 +23,10 @@ def draws(outputs):
 @pytest.mark.wide
 @pytest.mark.parametrize(
     ("family", "dtype", "options"),
-    [("qwen3_5_text", "float32", DRAFTS), ("qwen3_5_moe_text", "bfloat16", {})],
+    [
+        ("qwen3_5_text", "float32", DRAFTS),
+        ("qwen3_5_moe_text", "bfloat16", dict(kv_cache_dtype="fp8")),
+    ],
 )
 def test_the_same_bits_alone_preempted_scored_and_trained(tmp_path, family, dtype, options):
     folder = make_checkpoint(tmp_path, family)
@@ -33,7 +36,7 @@ def test_the_same_bits_alone_preempted_scored_and_trained(tmp_path, family, dtyp
         llm.reset_prefix_cache()
         alone = [roll_out(llm, PROMPTS, TOKENS, [index])[0] for index in range(len(PROMPTS))]
         assert any(output.num_cached_tokens for output in alone)
-        assert bool(llm.stats().drafted_tokens) == bool(options)
+        assert bool(llm.stats().drafted_tokens) == (options is DRAFTS)
         np.testing.assert_equal(draws(alone), draws(crowd))
         _, wanted = draws(crowd)
         np.testing.assert_array_equal(scored(llm, crowd), wanted)
@@ -47,7 +50,8 @@ def test_the_same_bits_alone_preempted_scored_and_trained(tmp_path, family, dtyp
         np.testing.assert_allclose(wanted[0], table[range(TOKENS), tokens[-TOKENS:]], atol=1e-3)
     else:  # A trainer's weights lie between two values of the engine's dtype.
         weights = {name: tensor * np.float32(1.0005) for name, tensor in weights.items()}
-    logprobs, _ = trained(config, weights, crowd[1:3], dtype=dtype, batch_invariant=True)
+    engine = dict(dtype=dtype, kv_cache_dtype=options.get("kv_cache_dtype", "auto"))
+    logprobs, _ = trained(config, weights, crowd[1:3], batch_invariant=True, **engine)
     np.testing.assert_array_equal(logprobs, wanted[1:3])
 
 

@@ -12,8 +12,14 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 from jaxserve import LLM, SamplingParams
+from jaxserve.config import EngineConfig
 from jaxserve.models.families import read_config
+from jaxserve.models.weights.blueprint import build
 from jaxserve.models.weights.checkpoint import Checkpoint
+from jaxserve.ops.backend import Backend
+from jaxserve.runtime.devices.mesh import choose_mesh
+from jaxserve.runtime.geometry import Geometry
+from jaxserve.runtime.runner import _executor
 from jaxserve.training import token_logprobs
 from tests import tiny
 from tests.engine.test_speculation import COMMON, accepting
@@ -90,6 +96,12 @@ def test_the_next_turn_resumes_after_the_answer_or_the_prompt(llm, folder):
     outputs = sample_from(llm, folder, [after_answer, after_prompt])
     assert outputs[0].num_cached_tokens >= 64
     assert outputs[1].num_cached_tokens == 48
+
+
+def test_equal_prompts_and_their_samples_compute_the_prompt_once(llm, folder):
+    before = llm.stats().prompt_tokens_computed
+    assert_serves(llm, folder, [plain_case(TOKENS[:60])] * 2, n=2)
+    assert llm.stats().prompt_tokens_computed - before <= 60 + 3  # Each has its own last token.
 
 
 def test_choices_compute_their_context_once(llm, folder):
@@ -177,6 +189,20 @@ def test_two_devices_with_adapters_drafts_and_an_update(text, tmp_path):
         llm.load_weights(new)
         assert_serves(llm, new, [make_case(new)], n=2)
         np.testing.assert_equal(llm.get_weights(), stacked(new))
+
+
+@pytest.mark.wide
+def test_a_divided_step_of_a_published_width_lowers_with_both_kernels(tmp_path):
+    settings = dict(model_type="qwen3_5_moe_text", num_hidden_layers=2, full_attention_interval=2)
+    tiny.edit_json(tmp_path / "config.json", **settings)
+    sizes = TIGHT | dict(max_num_seqs=32, max_num_batched_tokens=32, dtype="bfloat16")
+    config = EngineConfig(tmp_path, load_format="dummy", tensor_parallel_size=2, **sizes)
+    checkpoint = Checkpoint.open(tmp_path)
+    geometry = Geometry.resolve(config, checkpoint, choose_mesh("cpu", 2))
+    geometry = dataclasses.replace(geometry, backend=Backend("hopper", 132), pages=16)
+    executor = _executor(build(geometry.model, geometry.dtype, geometry.mesh), geometry)
+    lowered = executor.trace(("forward", 32)).lower(lowering_platforms=("cuda",)).as_text()
+    assert "delta_pages" in lowered and "delta_tokens" in lowered
 
 
 @pytest.mark.wide
