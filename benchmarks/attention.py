@@ -49,9 +49,13 @@ CASES = [
 ]
 
 
-def attention_for(case: Case, kernel: str, heads: tuple[int, int], page_size: int) -> Attention:
+def attention_for(
+    case: Case, kernel: str, heads: tuple[int, int], page_size: int, exact: bool
+) -> Attention:
     tokens = case.groups * case.size * case.queries
-    return Attention(kernel, *heads, HEAD_DIM, page_size, tokens, min(tokens, MAX_ROWS))
+    return Attention(
+        kernel, *heads, HEAD_DIM, page_size, tokens, min(tokens, MAX_ROWS), None, exact
+    )
 
 
 def compile_layers(attention: Attention, pages: jax.Array) -> Any:
@@ -78,9 +82,9 @@ def random_array(shape: tuple[int, ...]) -> jax.Array:
     return jax.random.normal(jax.random.key(0, impl="rbg"), shape, jnp.bfloat16)
 
 
-def random_pages(kv_heads: int, page_size: int) -> jax.Array:
+def random_pages(kv_heads: int, page_size: int, dtype: Any) -> jax.Array:
     count = POOL_BYTES // (kv_heads * page_size * HEAD_DIM * 4)
-    some = random_array(kv.pages_shape(64, kv_heads, page_size, HEAD_DIM))
+    some = random_array(kv.pages_shape(64, kv_heads, page_size, HEAD_DIM)).astype(dtype)
     return jax.jit(jnp.tile, static_argnums=1)(some, (count // 64, 1, 1, 1, 1))
 
 
@@ -120,9 +124,9 @@ def seconds_per_layer(layers: Any, *arguments: Any) -> float:
     )
 
 
-def describe(case: Case, attention: Attention, seconds: float) -> str:
+def describe(case: Case, attention: Attention, itemsize: int, seconds: float) -> str:
     distinct_keys = case.groups * (case.shared + case.size * case.own)
-    read = distinct_keys * attention.kv_heads * HEAD_DIM * 4
+    read = distinct_keys * attention.kv_heads * HEAD_DIM * 2 * itemsize
     seen = case.shared + case.own - (case.queries - 1) / 2
     flop = attention.tokens * seen * attention.kv_heads * attention.group * HEAD_DIM * 4
     floor = max(read / BYTES_PER_SECOND, flop / FLOPS)
@@ -138,21 +142,27 @@ def main() -> None:
     parser.add_argument("--kernel", default="auto", choices=["auto", "hopper", "ampere"])
     parser.add_argument("--shape", nargs="+", default=list(HEADS), choices=list(HEADS))
     parser.add_argument("--page-size", type=int, default=32, choices=[16, 32, 64])
+    parser.add_argument("--kv-cache-dtype", default="auto", choices=["auto", "fp8"])
+    parser.add_argument("--batch-invariant", action="store_true")
     options, device = parser.parse_args(), jax.devices()[0]
+    page_dtype = kv.page_dtype(options.kv_cache_dtype, jnp.bfloat16)
     for shape in options.shape:
         heads = HEADS[shape]
         kernel = choose_kernel(options.kernel, device, jnp.bfloat16, HEAD_DIM, heads[1])
         if kernel == "xla":
             parser.error(f"no attention kernel runs on {device.device_kind}")
+        if kernel != "hopper" and (options.batch_invariant or page_dtype == kv.FP8):
+            parser.error("--batch-invariant and FP8 pages need the hopper kernel")
         print(f"{shape} heads, {kernel} kernel, {device.device_kind}")
-        pages = random_pages(heads[0], options.page_size)
-        attentions = [attention_for(case, kernel, heads, options.page_size) for case in CASES]
+        pages = random_pages(heads[0], options.page_size, page_dtype)
+        settings = kernel, heads, options.page_size, options.batch_invariant
+        attentions = [attention_for(case, *settings) for case in CASES]
         with ThreadPoolExecutor() as threads:
             programs = {a: threads.submit(compile_layers, a, pages) for a in set(attentions)}
         for case, attention in zip(CASES, attentions, strict=True):
             layers, q = programs[attention].result(), random_queries(attention)
             seconds = seconds_per_layer(layers, q, pages, *prepare(case, attention, pages))
-            print(describe(case, attention, seconds), flush=True)
+            print(describe(case, attention, page_dtype.itemsize, seconds), flush=True)
 
 
 if __name__ == "__main__":

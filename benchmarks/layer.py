@@ -1,4 +1,4 @@
-"""Times a stack of layers on a Hopper GPU, with the fused kernels and with XLA's products.
+"""Times a stack of layers on a Hopper GPU, with XLA's products, the fused ones and the exact ones.
 
 python benchmarks/layer.py [--shape 7b] [--rows 8 64] [--kernels]
 
@@ -9,6 +9,7 @@ each, and more are one prompt. The error is that of one layer's output, against 
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import functools
 import itertools
 import os
@@ -154,21 +155,23 @@ def report(shape: str, rows: int, weights: list[Weights], lists_kernels: bool) -
     width, _, _, heads, kv_heads, *_ = SHAPES[shape].values()
     group = heads // kv_heads
     sizes = (kv_heads, group, HEAD_DIM, PAGE_SIZE, rows, min(rows, MAX_SEQS))
-    attention = Attention("hopper", *sizes)
-    step = plan_step(attention)
+    plain = Attention("xla", *sizes)
+    step = plan_step(plain)
     key = jax.random.key(rows)
     x = jax.random.normal(key, (rows, width), jnp.bfloat16)
     pages_shape = kv.pages_shape(step.table.size, kv_heads, PAGE_SIZE, HEAD_DIM)
     pages = jax.random.normal(key, pages_shape, jnp.bfloat16)
 
-    plain = Attention("xla", *sizes)
     wide = jax.tree.map(lambda array: array.astype(jnp.float32), (x, weights[0], pages))
-    want, _ = layer(XLA, plain, *wide, plan_step(plain))
+    want, _ = layer(XLA, plain, *wide, step)
     parameters = sum(array.size for array in weights[0])
     floor = floor_seconds(2 * parameters, 2 * parameters * rows) + floor_seconds(pages.nbytes)
 
     fused = Backend("hopper", jax.devices()[0].core_count)
-    for name, backend in (("xla", XLA), ("fused", fused)):
+    exact = dataclasses.replace(fused, exact=True)
+    for name, backend in (("xla", XLA), ("fused", fused), ("exact", exact)):
+        attention = Attention("hopper", *sizes, exact=backend.exact)
+        step = plan_step(attention)
         got, _ = layer(backend, attention, x, weights[0], pages, step)
         error = jnp.linalg.norm(got - want) / jnp.linalg.norm(want)
         kernels = time_layer(backend, attention, x, weights, pages, step)

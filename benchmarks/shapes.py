@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +34,40 @@ SHAPES = {
 }
 
 
-def random_llm(shape: str, **options: Any) -> LLM:
-    """An engine of that shape, with random weights and no tokenizer."""
+@contextlib.contextmanager
+def _folder(shape: str) -> Iterator[str]:
     config = {"architectures": ["Qwen2ForCausalLM"], "rope_theta": 1e6, **SHAPES[shape]}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
+        yield folder
+
+
+def random_llm(shape: str, **options: Any) -> LLM:
+    """An engine of that shape, with random weights and no tokenizer."""
+    with _folder(shape) as folder:
         return LLM(folder, load_format="dummy", skip_tokenizer_init=True, **options)
+
+
+def model_config(shape: str) -> Any:
+    from jaxserve.models.weights.checkpoint import Checkpoint
+
+    with _folder(shape) as folder:
+        return Checkpoint.open(folder).config
+
+
+def realistic_weights(config: Any, dtype: Any) -> dict[str, Any]:
+    """Random tensors on the device, with which every layer changes the result."""
+    import jax
+
+    from jaxserve.models.weights.blueprint import build
+
+    @functools.partial(jax.jit, static_argnums=(1, 2))
+    def draw(seed: int, shape: tuple[int, ...], is_norm: bool) -> jax.Array:
+        noise = jax.random.normal(jax.random.key(seed, impl="rbg"), shape)
+        return (1 + 0.2 * noise if is_norm else 0.02 * noise).astype(dtype)
+
+    parts = enumerate(build(config, dtype).parts.items())
+    return {name: draw(seed, part.shape, "norm" in name) for seed, (name, (_, part)) in parts}
 
 
 def floor_seconds(moved: float, operations: float = 0) -> float:

@@ -5,12 +5,14 @@ python examples/grpo.py [MODEL] [--steps 25] [--out rewards.json]
 """
 
 import argparse
+import itertools
 import json
 import re
 from functools import partial
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -19,6 +21,10 @@ from jaxserve.training import token_logprobs
 
 WIDTH = 20  # of every training batch, so that the update compiles once
 ANSWER_TOKENS = 6
+SUMS = list(itertools.product(range(10), repeat=2))
+# A fifth are never trained on, in either order.
+HELD_OUT = [(a, b) for a, b in SUMS if abs(a - b) in (3, 7)]
+TRAINED_ON = [pair for pair in SUMS if pair not in HELD_OUT]
 
 
 def reward(answer, total):
@@ -27,25 +33,34 @@ def reward(answer, total):
     return float(bool(first) and int(first[0]) == total)
 
 
-def rollouts(llm, rng, questions, group):
-    """Returns the tokens, each token's advantage (0 outside the answers), and the mean reward."""
-    pairs = rng.integers(0, 10, (questions, 2))
+def ask(llm, pairs, group):
+    """Returns the outputs, and their rewards [questions, group]."""
     prompts = [f"Q: What is {a} + {b}?\nA:" for a, b in pairs]
-    outputs = llm.generate(prompts, SamplingParams(n=group, max_tokens=ANSWER_TOKENS), False)
+    params = SamplingParams(n=group, max_tokens=ANSWER_TOKENS, logprobs=0)
+    outputs = llm.generate(prompts, params, use_tqdm=False)
+    rewards = [
+        [reward(sample.text, a + b) for sample in output.outputs]
+        for output, (a, b) in zip(outputs, pairs, strict=True)
+    ]
+    return outputs, np.float32(rewards)
 
-    tokens = np.zeros((questions, group, WIDTH), np.int32)
-    answered = np.zeros(tokens.shape, np.float32)
-    rewards = np.zeros((questions, group, 1), np.float32)
+
+def training_batch(outputs, rewards):
+    """Returns the tokens, where the answers are, and those tokens' logprobs and advantages."""
+    tokens = np.zeros((*rewards.shape, WIDTH), np.int32)
+    answered = np.zeros(tokens.shape, bool)
+    sampled = np.zeros(tokens.shape, np.float32)
     for i, output in enumerate(outputs):
         for j, sample in enumerate(output.outputs):
             ids = output.prompt_token_ids + sample.token_ids
+            answer = slice(len(output.prompt_token_ids), len(ids))
             tokens[i, j, : len(ids)] = ids
-            answered[i, j, len(output.prompt_token_ids) : len(ids)] = 1
-            rewards[i, j] = reward(sample.text, pairs[i].sum())
+            answered[i, j, answer] = True
+            sampled[i, j, answer] = sample.logprobs.values
     # What makes it GRPO: an answer is judged against the others to the same question.
     scores = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, keepdims=True) + 1e-4)
-    advantages = scores * answered / answered.sum()
-    return tokens.reshape(-1, WIDTH), advantages.reshape(-1, WIDTH), float(rewards.mean())
+    advantages = scores[..., None] * answered / answered.sum()
+    return [x.reshape(-1, WIDTH) for x in (tokens, answered, sampled, advantages)]
 
 
 def main(argv=None):
@@ -55,39 +70,51 @@ def main(argv=None):
     parser.add_argument("--questions", type=int, default=32)
     parser.add_argument("--group", type=int, default=8)
     parser.add_argument("--learning-rate", type=float, default=2e-5)
-    parser.add_argument("--out", type=Path, help="write the mean reward of each step, as JSON")
+    parser.add_argument("--inexact", action="store_true", help="for a GPU other than Hopper")
+    parser.add_argument("--quantization", choices=["fp8"])
+    parser.add_argument("--out", type=Path, help="write the mean rewards of each step, as JSON")
     args = parser.parse_args(argv)
 
-    llm = LLM(args.model, max_model_len=512, max_num_seqs=64, max_num_batched_tokens=256, seed=0)
+    exact = not args.inexact
+    sizes = dict(max_model_len=512, max_num_seqs=64, max_num_batched_tokens=256)
+    llm = LLM(args.model, batch_invariant=exact, quantization=args.quantization, seed=0, **sizes)
     served = llm.get_weights()
     dtype = next(iter(served.values())).dtype
     weights = {name: jax.device_put(tensor.astype(np.float32)) for name, tensor in served.items()}
     optimizer = optax.adam(args.learning_rate)
     state = jax.jit(optimizer.init)(weights)
+    policy = partial(token_logprobs, llm.model_config, dtype=dtype, batch_invariant=exact)
 
     @partial(jax.jit, donate_argnums=(0, 1))
-    def update(weights, state, tokens, advantages):
-        # One update for each batch: the policy's ratio is 1, and there is nothing to clip.
+    def update(weights, state, tokens, answered, sampled, advantages):
+        # With one update for each batch, the ratio is 1 and there is nothing to clip.
         def loss(weights):
-            logprobs = token_logprobs(llm.model_config, weights, tokens, dtype=dtype)
-            return -(advantages * logprobs).sum()
+            log_ratios = jnp.where(answered, policy(weights, tokens) - sampled, 0)
+            return -(advantages * jnp.exp(log_ratios)).sum(), abs(log_ratios).max()
 
-        steps, state = optimizer.update(jax.grad(loss)(weights), state)
-        return optax.apply_updates(weights, steps), state
+        gradients, gap = jax.grad(loss, has_aux=True)(weights)
+        steps, state = optimizer.update(gradients, state)
+        return optax.apply_updates(weights, steps), state, gap
 
-    rng, rewards = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    history = {"trained on": [], "held out": []}
     for step in range(args.steps):
-        tokens, advantages, mean = rollouts(llm, rng, args.questions, args.group)
+        _, held_out = ask(llm, HELD_OUT, args.group)
+        outputs, rewards = ask(llm, rng.choice(TRAINED_ON, args.questions), args.group)
         llm.sleep(level=2)  # The update has the card to itself.
-        weights, state = jax.block_until_ready(update(weights, state, tokens, advantages))
+        batch = training_batch(outputs, rewards)
+        weights, state, gap = jax.block_until_ready(update(weights, state, *batch))
+        assert gap == 0 or not exact, f"the ratio is not exactly 1: a logprob is off by {gap}"
         llm.wake_up()
         llm.load_weights(weights)
 
-        rewards.append(round(mean, 4))
-        print(f"step {step:3}  reward {mean:.3f}", flush=True)
+        history["trained on"].append(round(float(rewards.mean()), 4))
+        history["held out"].append(round(float(held_out.mean()), 4))
+        means = "  ".join(f"{name} {means[-1]:.3f}" for name, means in history.items())
+        print(f"step {step:3}  {means}  largest log ratio {gap:g}", flush=True)
         if args.out:
-            args.out.write_text(json.dumps(rewards))
-    return rewards
+            args.out.write_text(json.dumps(history))
+    return history
 
 
 if __name__ == "__main__":

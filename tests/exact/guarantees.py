@@ -32,33 +32,70 @@ def nested_prompts(count, system, longest, vocabulary=384):
     return prompts
 
 
-def params_for(index, tokens, n=1):
-    options = dict(temperature=TEMPERATURE, max_tokens=tokens, ignore_eos=True, logprobs=0)
-    return SamplingParams(n=n, seed=index, detokenize=False, **options, **FILTERS[index % 4])
-
-
-def roll_out(llm, prompts, tokens, indices=None, n=1):
-    """The outputs of some of the prompts, each with options and a seed that follow its index."""
+def roll_out(llm, prompts, tokens, indices=None, **options):
+    """The outputs of some of the prompts, each with filters and a seed that follow its index."""
     indices = range(len(prompts)) if indices is None else indices
-    params = [params_for(index, tokens, n) for index in indices]
+    common = dict(temperature=TEMPERATURE, max_tokens=tokens, ignore_eos=True, logprobs=0)
+    common |= dict(detokenize=False) | options
+    params = [SamplingParams(seed=index, **common, **FILTERS[index % 4]) for index in indices]
     return llm.generate([prompts[index] for index in indices], params, False)
 
 
-def bits(output):
-    """Of the first sample, which a seed draws alike whatever n is."""
-    sample = output.outputs[0]
-    return list(sample.token_ids), sampled(output).tobytes()
+def crowd_and_alone(llm, prompts, tokens):
+    """The first that is alone finds the prefix cache empty, and the others a part of their own."""
+    crowd = roll_out(llm, prompts, tokens, n=2)
+    llm.reset_prefix_cache()
+    return crowd, [roll_out(llm, prompts, tokens, [index])[0] for index in range(len(prompts))]
 
 
-def sampled(output):
-    return np.asarray(output.outputs[0].logprobs.values, np.float32)
+def sampled(outputs):
+    """The logprobs of each first sample, which a seed draws alike whatever n is."""
+    return np.float32([output.outputs[0].logprobs.values for output in outputs])
 
 
-def scored(llm, outputs):
+def bits(outputs):
+    tokens = [list(output.outputs[0].token_ids) for output in outputs]
+    return tokens, sampled(outputs).view(np.int32).tolist()
+
+
+def scored(llm, outputs, temperature=TEMPERATURE):
     contexts = [output.prompt_token_ids for output in outputs]
     answers = [output.outputs[0].token_ids for output in outputs]
-    scores = llm.score_continuations(contexts, answers, False, temperature=TEMPERATURE)
+    scores = llm.score_continuations(contexts, answers, False, temperature=temperature)
     return np.float32([score.logprobs for score in scores])
+
+
+def image_prompts():
+    """For a tiny checkpoint's vocabulary. One image is used twice, and one prompt has none."""
+    from tests.vision.reference import IMAGE, noise, prompt_with
+
+    sizes = [[(290, 140), (64, 140)], [(64, 140)], [], [(100, 200)]]
+    return [
+        dict(
+            prompt_token_ids=prompt_with(*[IMAGE] * len(own)),
+            multi_modal_data=dict(image=[noise(*size) for size in own]),
+        )
+        for own in sizes
+    ]
+
+
+def assert_images_change_no_bit(llm, tokens=12):
+    """Prompt logprobs are raw, so these samples are drawn at a temperature of 1."""
+    prompts = image_prompts()
+    options = dict(temperature=1, allowed_token_ids=list(range(8, 384)))  # no placeholders
+    crowd = roll_out(llm, prompts, tokens, n=2, **options)
+    llm.reset_prefix_cache()
+    alone = [roll_out(llm, prompts, tokens, [index], **options)[0] for index in range(4)]
+    assert bits(alone) == bits(crowd)
+
+    llm.reset_prefix_cache()
+    answered = [
+        prompt | dict(prompt_token_ids=prompt["prompt_token_ids"] + output.outputs[0].token_ids)
+        for prompt, output in zip(prompts, crowd, strict=True)
+    ]
+    scores = llm.generate(answered, SamplingParams(max_tokens=0, prompt_logprobs=0), False)
+    found = np.float32([output.prompt_logprobs.values[-tokens:] for output in scores])
+    np.testing.assert_array_equal(found, sampled(crowd))
 
 
 def training_batch(outputs):
@@ -72,15 +109,21 @@ def training_batch(outputs):
     return tokens, answered
 
 
-def trained(config, weights, outputs, **options):
-    """The samples' logprobs as `jax.value_and_grad` sees them, and the gradient of their sum."""
-    tokens, answered = training_batch(outputs)
+def trained(config, weights, outputs, learns="", **options):
+    """The samples' logprobs as `jax.value_and_grad` sees them, and the gradient of their sum.
 
-    def loss(weights):
+    That is for the tensors with `learns` in their names.
+    """
+    tokens, answered = training_batch(outputs)
+    learned = {name: tensor for name, tensor in weights.items() if learns in name}
+    frozen = {name: tensor for name, tensor in weights.items() if name not in learned}
+
+    def loss(learned, frozen):
+        weights = learned | frozen
         logprobs = token_logprobs(config, weights, tokens, temperature=TEMPERATURE, **options)
         return (logprobs * answered).sum(), logprobs
 
-    (_, logprobs), gradients = jax.jit(jax.value_and_grad(loss, has_aux=True))(weights)
+    (_, logprobs), gradients = jax.jit(jax.value_and_grad(loss, has_aux=True))(learned, frozen)
     return np.asarray(logprobs)[answered].reshape(len(outputs), -1), gradients
 
 

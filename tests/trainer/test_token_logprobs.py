@@ -79,11 +79,11 @@ def test_bad_arguments_are_named(llm):
 
 
 def test_the_example_raises_the_reward(old, tmp_path, monkeypatch):
-    """A random model cannot add, so its task here is to write a space."""
+    """A random model cannot add, so its task is to write a space. Each step checks its ratio."""
     from examples import grpo
 
     monkeypatch.setattr(grpo, "reward", lambda answer, total: answer.count(" "))
     monkeypatch.setattr(grpo, "WIDTH", 32)
     flags = "--steps 8 --questions 2 --learning-rate 0.01"
-    rewards = grpo.main([str(old), *flags.split()])
+    rewards = grpo.main([str(old), *flags.split()])["held out"]
     assert rewards[-1] > rewards[0] + 2
