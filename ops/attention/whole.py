@@ -82,5 +82,8 @@ class ExactAttention:
         work = jnp.asarray(attention.plan(starts, starts + self.length, table, share=False))
         cache_indices = (table[:, :1] * BLOCK + jnp.arange(self.length, dtype=jnp.int32)).ravel()
         pages = jnp.zeros(kv.pages_shape(table.size, kv_heads, BLOCK, head_dim), self.page_dtype)
+        # Tied to the layer's input. A gradient would otherwise move the kernel's reference to these
+        # constant pages out of the loop over layers, which JAX refuses.
+        _, pages = jax.lax.optimization_barrier((qkv.fused, pages))
         q, pages = attention.write(qkv, pages, cache_indices, work)
         return attention(q, pages, jnp.asarray(table), work), cache

@@ -6,10 +6,13 @@ import pytest
 import torch
 import transformers
 
+from jaxserve import training
 from jaxserve.models.weights.checkpoint import Checkpoint
+from jaxserve.ops.backend import Backend
 from jaxserve.training import token_logprobs
 from tests.engines import ROOMY
 from tests.exact.guarantees import image_prompts
+from tests.ops.kernels import lowers_for_cuda
 from tests.tiny import make_checkpoint
 from tests.trainer.conftest import stored
 from tests.vision.reference import IMAGE, qwen3_inputs, qwen_inputs
@@ -86,3 +89,15 @@ def test_the_memory_of_a_step_is_linear_in_the_length(tiny_checkpoint):
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert needs(8192) < 4.5 * needs(2048)
+
+
+@pytest.mark.wide
+def test_a_step_with_the_hopper_kernels_lowers_for_cuda(tmp_path, monkeypatch):
+    folder = make_checkpoint(tmp_path, "qwen3", head_dim=64, intermediate_size=128)
+    config = Checkpoint.open(folder).config
+    monkeypatch.setattr(training, "_exact_backend", lambda *_: Backend("hopper", 132, exact=True))
+
+    def loss(weights, tokens):
+        return token_logprobs(config, weights, tokens, dtype="bfloat16", batch_invariant=True).sum()
+
+    assert lowers_for_cuda(jax.value_and_grad(loss), stored(folder), np.zeros((3, 101), np.int32))
