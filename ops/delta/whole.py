@@ -72,5 +72,7 @@ class ExactDelta:
         heads = inputs.key_heads, inputs.value_heads, inputs.key_dim, inputs.value_dim
         shapes = state_shapes(*heads, len(inputs.taps), EXACT_PAGE_SIZE, inputs.projected.dtype)
         states = tuple(jnp.zeros((count, *row.shape), row.dtype) for row in shapes)
+        # Tied to the layer's input, for the same reason as the pages of `ExactAttention`.
+        _, states = jax.lax.optimization_barrier((inputs.projected, states))
         mixed, _ = StatefulDelta(self.backend, EXACT_PAGE_SIZE, runs)(inputs, states)
         return mixed, cache
