@@ -80,6 +80,9 @@ def main(argv=None):
     llm = LLM(args.model, batch_invariant=exact, quantization=args.quantization, seed=0, **sizes)
     served = llm.get_weights()
     dtype = next(iter(served.values())).dtype
+    if args.quantization:  # From rounded weights, small steps would never reach the next FP8 value.
+        with LLM(args.model, devices="cpu", **sizes) as original:
+            served = original.get_weights()
     weights = {name: jax.device_put(tensor.astype(np.float32)) for name, tensor in served.items()}
     optimizer = optax.adam(args.learning_rate)
     state = jax.jit(optimizer.init)(weights)
