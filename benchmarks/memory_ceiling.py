@@ -1,6 +1,6 @@
 """Runs the requests that exhaust other engines, and watches the driver's count of our memory.
 
-python benchmarks/memory_ceiling.py [--shape 7b] [--gpu-memory-utilization 0.4]
+python benchmarks/memory_ceiling.py [--shape 7b] [--gpu-memory-utilization 0.4] [--quantization fp8]
 
 It needs nvidia-ml-py, and fails if the count ever passes the ceiling.
 """
@@ -71,6 +71,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="7b")
     parser.add_argument("--gpu-memory-utilization", type=float, default=0.4)
-    args = parser.parse_args()
-    if not report(random_llm(args.shape, gpu_memory_utilization=args.gpu_memory_utilization)):
+    parser.add_argument("--quantization", choices=["fp8"])
+    if not report(random_llm(**vars(parser.parse_args()))):
         sys.exit("The ceiling was passed.")

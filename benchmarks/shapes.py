@@ -1,4 +1,4 @@
-"""What the benchmarks share: two model shapes with random weights, the card's ceilings, a timer."""
+"""What the benchmarks share: model shapes with random weights, the card's ceilings, a timer."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ _FIELDS = (
 SHAPES = {
     "7b": dict(zip(_FIELDS, (3584, 18944, 28, 28, 4, 152064, False), strict=True)),  # Qwen2.5-7B
     "1.5b": dict(zip(_FIELDS, (1536, 8960, 28, 12, 2, 151936, True), strict=True)),  # Qwen2.5-1.5B
+    "32b": dict(zip(_FIELDS, (5120, 27648, 64, 40, 8, 152064, False), strict=True)),  # Qwen2.5-32B
     "tiny": dict(zip(_FIELDS, (64, 128, 2, 4, 2, 1000, True), strict=True)),  # for a dry run
 }
 
