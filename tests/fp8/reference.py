@@ -61,7 +61,8 @@ def torch_logprobs(
     factors = []
 
     def note_factor(norm, inputs):
-        factors.append((inputs[0].detach().square().mean(-1, keepdim=True) + 1e-6).rsqrt())
+        eps = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
+        factors.append((inputs[0].detach().square().mean(-1, keepdim=True) + eps).rsqrt())
 
     def quantized(x, weight, bias=None):
         name = names.get(weight.untyped_storage().data_ptr(), "")

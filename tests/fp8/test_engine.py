@@ -32,9 +32,7 @@ from tests.vision import reference as pictures
 from tests.vision import test_engine as vision
 
 
-@pytest.mark.parametrize(
-    "family", ["qwen2", "qwen3_moe", wide("gemma3_text"), wide("qwen3_5_moe_text")]
-)
+@pytest.mark.parametrize("family", ["qwen2", wide("gemma3_text"), wide("qwen3_5_moe_text")])
 def test_logprobs_are_those_of_the_rounded_model(borrow, tiny, family):
     assert_matches(scored(borrow(tiny(family), **FP8)), tiny(family))
 
@@ -100,12 +98,13 @@ def test_the_plan_and_the_log_count_what_is_held(tiny, caplog):
     assert "8 weights are in FP8" in caplog.text and "Plain XLA" in caplog.text
 
 
-@pytest.mark.parametrize("devices", [wide(2), 4])  # Four must repeat the two KV heads.
-def test_tensor_parallelism(borrow, tiny, devices):
-    llm = borrow(tiny(), tensor_parallel_size=devices, **FP8)
+@pytest.mark.wide
+def test_tensor_parallelism(borrow, tiny):
+    llm = borrow(tiny(), tensor_parallel_size=4, **FP8)  # Four must repeat the two KV heads.
     assert_matches(scored(llm), tiny())
 
 
+@pytest.mark.wide
 def test_an_unmerged_adapter_is_added_to_the_rounded_weight(borrow, tiny, tmp_path):
     adapter = Adapted(tiny(), tmp_path, seed=1)
     llm = borrow(tiny(), enable_lora=True, max_lora_rank=4, **FP8)
@@ -119,8 +118,13 @@ def test_an_unmerged_adapter_is_added_to_the_rounded_weight(borrow, tiny, tmp_pa
     assert gap(results, lambda tokens: torch_logprobs(model, tokens, changes=changes)) < 1e-3
     assert gap(results, lambda tokens: torch_logprobs(model, tokens)) > 0.1
 
+
+def test_an_adapter_is_not_merged_into_rounded_weights(borrow, tiny):
+    module = "model.layers.0.mlp.up_proj"
+    shapes = {f"{module}.lora_A.weight": (2, 64), f"{module}.lora_B.weight": (96, 2)}
+    adapter = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
     with pytest.raises(ValueError, match=r"merge_lora cannot change .* FP8; use enable_lora"):
-        llm.merge_lora(tmp_path)
+        borrow(tiny(), **FP8).merge_lora(adapter, {"lora_alpha": 2})
 
 
 @pytest.mark.wide

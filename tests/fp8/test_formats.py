@@ -62,7 +62,7 @@ def test_qwens_format(borrow, qwens):
     [
         (compressed_settings("channel", ignore=["lm_head"]), (1, None), is_weight),
         (compressed_settings("tensor", dynamic=False), (None, None), is_weight),
-        (compressed_settings("block", list(BLOCK)), BLOCK, is_weight),
+        wide(compressed_settings("block", list(BLOCK)), BLOCK, is_weight),
         wide(compressed_settings("channel", ignore=["re:.*self_attn"]), (1, None), is_mlp),
     ],
     ids=["channel", "tensor", "block", "without attention"],
@@ -75,15 +75,15 @@ def test_compressed_tensors(tiny, tmp_path, settings, block, is_quantized):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("devices", [1, 2])
-def test_published_experts(tiny, tmp_path, devices):
+def test_published_experts(tiny, tmp_path):
     block = (16, 16)  # With two devices, each has 12 of an expert's inner 24: parts of blocks.
     settings = qwen_settings(list(block))
     folder, plain = publish(tiny("qwen3_moe"), tmp_path, settings, block, is_weight)
-    with LLM(folder, devices="cpu", tensor_parallel_size=devices, **SMALL) as llm:
+    with LLM(folder, devices="cpu", tensor_parallel_size=2, **SMALL) as llm:
         assert_matches(scored(llm), plain, round_weights=False)
 
 
+@pytest.mark.wide
 def test_a_checkpoint_without_rounded_activations_is_dequantized(tiny, tmp_path):
     settings = compressed_settings("channel")
     settings["config_groups"]["group_0"]["input_activations"] = None

@@ -136,7 +136,12 @@ def test_another_engine_with_drafts_gives_the_same_bits():
 
 @pytest.mark.parametrize(
     "family, options",
-    [("qwen3_vl", {}), ("qwen3_moe", {}), ("gemma3_text", dict(kv_cache_dtype="fp8"))],
+    [
+        ("qwen3_vl", {}),
+        ("qwen3_moe", {}),
+        ("qwen3_moe", dict(quantization="fp8")),
+        ("gemma3_text", dict(kv_cache_dtype="fp8")),
+    ],
 )
 def test_other_families(tmp_path, family, options):
     folder = make_checkpoint(tmp_path, family, **test_families.SHAPES[family])

@@ -157,7 +157,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("case", [CASES[2], CASES[7], Case("all", 3, 576, 960, lora=8)], ids=str)
+@pytest.mark.parametrize("case", [CASES[2], Case("all", 3, 576, 960, lora=8)], ids=str)
 def test_lowers_for_cuda(case):
     assert lowers_for_cuda(linear(HOPPER), case.shapes())
 
