@@ -145,7 +145,7 @@ def test_another_engine_with_drafts_gives_the_same_bits():
 )
 def test_other_families(tmp_path, family, options):
     folder = make_checkpoint(tmp_path, family, **test_families.SHAPES[family])
-    with LLM(folder, **test_families.OPTIONS, **EXACT, **options) as llm:
+    with LLM(folder, **test_families.OPTIONS | dict(max_model_len=1024), **EXACT, **options) as llm:
         crowd, alone = crowd_and_alone(llm, SHORT_PROMPTS, TOKENS)
         assert_same(sampled(alone), sampled(crowd))
         assert_same(scored(llm, crowd), sampled(crowd))
