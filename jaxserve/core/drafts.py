@@ -58,7 +58,7 @@ class Drafter:
         rates = np.array([seq.acceptance if _can_draft(seq) else 0 for seq in sequences], float)
         chances = (rates[:, None] ** np.arange(1, self.most + 1)).ravel()
         order = np.argsort(-chances, kind="stable")
-        worthwhile = min(room, np.count_nonzero(chances >= LEAST_CHANCE))
+        worthwhile = min(room, int(np.count_nonzero(chances >= LEAST_CHANCE)))
         gains = np.concatenate([[0], chances[order].cumsum()])
         options = {size: min(size - tokens, worthwhile) for size in sizes if size >= tokens}
         best = max(options, key=lambda n: (tokens + gains[options[n]]) / (self.step_cost + n))

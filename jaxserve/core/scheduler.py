@@ -117,7 +117,8 @@ class Scheduler:
                 self.running[seq] = None
                 del self.waiting[seq]
             self._schedule_all(group, step)
-        if self.drafter and step.drawing:
+        # A search that was preempted half way through this step still writes the pages it freed.
+        if self.drafter and step.drawing and not step.preempted:
             self.drafter.add_drafts(step, self.pool, self.step_sizes)
         step.copies = self.pool.take_copies()
         if isinstance(self.pool, WindowedPagePool):

@@ -23,8 +23,8 @@ class WindowedPagePool(PagePool):
     """A page keeps the layers that have a window in a second place, its *frame*.
 
     A lease holds all its pages as usual, but only the frames of the last `reach` tokens. There are
-    enough frames for every sequence's window, so taking one never fails. A cached page keeps its
-    frame until another page needs it.
+    enough frames for every sequence's window, so taking one never fails. A page keeps its frame
+    until another needs it, and cached pages keep theirs longest.
     """
 
     def __init__(self, total: int, page_size: int, frames: int, reach: int) -> None:
@@ -34,7 +34,7 @@ class WindowedPagePool(PagePool):
         self.frames = np.full(total, GIVEN_BACK, np.int32)
         self._holders = [0] * total  # by page: the leases that hold its frame
         self._blank_frames = list(reversed(range(frames)))
-        self._unheld: OrderedDict[int, None] = OrderedDict()  # pages with a frame, oldest first
+        self._unheld: OrderedDict[int, None] = OrderedDict()  # pages with a frame, next to go first
         self._frame_copies: dict[int, int] = {}
 
     def emptied(self) -> WindowedPagePool:
@@ -103,11 +103,6 @@ class WindowedPagePool(PagePool):
         self._frame_copies = {}
         return copies
 
-    def clear_cache(self) -> None:
-        super().clear_cache()
-        while self._unheld:
-            self._give_back(self._unheld.popitem()[0])
-
     def audit(self, leases: Iterable[Lease]) -> None:
         leases = list(leases)
         super().audit(leases)
@@ -134,25 +129,24 @@ class WindowedPagePool(PagePool):
     def _let_go(self, pages: Iterable[int]) -> None:
         for page in pages:
             self._holders[page] -= 1
-            if self._holders[page]:
-                continue
-            if page in self.cache:
+            if not self._holders[page]:
                 self._unheld[page] = None
-            else:
-                self._give_back(page)
-
-    def _give_back(self, page: int) -> None:
-        self._blank_frames.append(int(self.frames[page]))
-        self.frames[page] = GIVEN_BACK
+                self._unheld.move_to_end(page, last=page in self.cache)
 
     def _take(self) -> int:
         page = super()._take()
         if self.frames[page] == GIVEN_BACK:
-            if not self._blank_frames:
-                self._give_back(self._unheld.popitem(last=False)[0])
-            self.frames[page] = self._blank_frames.pop()
+            self.frames[page] = self._take_frame()
         self._hold([page])
         return page
+
+    def _take_frame(self) -> int:
+        if self._blank_frames:
+            return self._blank_frames.pop()
+        page, _ = self._unheld.popitem(last=False)
+        frame = int(self.frames[page])
+        self.frames[page] = GIVEN_BACK
+        return frame
 
     def _copy(self, shared: int) -> int:
         page = super()._copy(shared)

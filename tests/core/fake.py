@@ -24,7 +24,7 @@ from jaxserve.core.request import Request
 from jaxserve.core.sampling import mask_scratch, prepare_sampling
 from jaxserve.core.scheduler import Scheduler
 from jaxserve.core.states import StatePool
-from jaxserve.core.windows import WindowedPagePool, frames_needed
+from jaxserve.core.windows import GIVEN_BACK, WindowedPagePool, frames_needed
 from jaxserve.outputs import table_width
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 
@@ -141,6 +141,7 @@ class FakeDevice:
                     self.cache[page, offset] = slot.salt, history[:]
                     if self.window:
                         frame = self.frames[page] = int(plan.frames[page])
+                        assert frame != GIVEN_BACK, "it wrote a page that has no frame"
                         self.framed[frame, offset] = self.cache[page, offset]
             histories.append(history)
             if self.is_recurrent:

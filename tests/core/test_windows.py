@@ -1,5 +1,10 @@
 """What a sliding window gives back, and what the prefix cache can still resume from."""
 
+import itertools
+
+import pytest
+
+from jaxserve.sampling_params import BeamSearchParams
 from tests.core.fake import FakeEngine, expected_output
 
 STEM = [1, 2, 3, 4, 5] * 8
@@ -39,3 +44,15 @@ def test_samples_compute_their_prompt_once():
     engine = windowed(max_sequences=8, caching=False)
     run(engine, STEM, max_tokens=20, n=8)
     assert engine.scheduler.counts.prompt_tokens_computed == len(STEM) - 1 + 8
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_a_search_that_is_preempted_in_mid_step_harms_no_other_sequence(window):
+    for pages, length in itertools.product(range(8, 14), range(1, 6)):
+        engine = FakeEngine(pages, page_size=2, caching=False, drafts=3, window=window)
+        sample = engine.add(engine.prompt(STEM[:length]), 11, stop_ids=())
+        beams = BeamSearchParams(2, 6)
+        search = engine.add(engine.prompt([2, 1]), 6, beam=beams, stop_ids=())
+        engine.finish()
+        assert sample.sequences[0].output == expected_output(sample.sequences[0])
+        assert search.finished

@@ -26,7 +26,9 @@ def llm(borrow, model, monkeypatch):
     forward = runner.launcher.forward
 
     def poisoned(plan):
-        in_use = [*plan.frames, *plan.frame_copies.values()]
+        pool = llm._engine.scheduler.pool
+        kept = [page for page in range(pool.total) if pool._holders[page] or page in pool.cache]
+        in_use = [*plan.frames[kept], *plan.frame_copies.values()]
         is_free = ~np.isin(np.arange(runner.geometry.frames), in_use)
         caches = runner.executor.buffers["kv"]
         for layer in np.flatnonzero(runner.geometry.in_frames):
@@ -48,7 +50,8 @@ def test_samples_longer_than_all_the_frames_match_transformers(llm, model):
     assert_matches_transformers(model, output)
 
 
-def test_right_drafts_turn_to_the_next_frame(llm, model):
+def test_right_drafts_turn_to_the_next_frame(llm, model, monkeypatch):
+    monkeypatch.setattr(llm._engine.scheduler, "prefix_caching", False)
     params = SamplingParams(**COMMON | dict(max_tokens=200), n=2, prompt_logprobs=1)
     with accepting(llm):
         (output,) = llm.generate(id_prompt(50, seed=3), params)
