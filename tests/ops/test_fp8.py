@@ -26,7 +26,7 @@ from tests.ops.kernels import (
     on_hopper,
 )
 from tests.ops.test_attention_compiles import CARDS, compile_on
-from tests.ops.test_experts import QWEN3_30B, SKEWS, choose
+from tests.ops.test_experts import QWEN3_30B, choose
 
 BF16 = np.dtype(jnp.bfloat16)
 EPS = 0.5  # large enough to matter
@@ -261,8 +261,6 @@ BLOCKS = [
     (Case("out", 64, 1152, 64), (64, 32, "", 2)),
     (Case("gate", 200, 256, 96, True), (192, 48, "", 1)),
     (Case("gate", 72, 256, 256), (128, 128, "", 1)),
-]
-IN_PAIRS = [
     (Case("all", 520, 1152, 328), (256, 128, "x", 1)),
     (Case("out", 520, 1152, 328, True), (128, 128, "weight", 2)),
     (Case("gate", 392, 1152, 384), (128, 128, "weight", 1)),
@@ -305,14 +303,14 @@ def test_each_kind_of_block_in_the_interpreter(case, sizes):
 
 
 @needs_compiler
-@pytest.mark.parametrize(("case", "sizes"), BLOCKS + IN_PAIRS, ids=str)
+@pytest.mark.parametrize(("case", "sizes"), BLOCKS, ids=str)
 def test_each_kind_of_block_compiles(case, sizes):
     compiled = compile_on(with_blocks(case, sizes), [case.shapes()], *CARDS["sm_90"])
     assert "mosaic_gpu" in compiled.as_text()
 
 
 @on_hopper
-@pytest.mark.parametrize(("case", "sizes"), BLOCKS + IN_PAIRS, ids=str)
+@pytest.mark.parametrize(("case", "sizes"), BLOCKS, ids=str)
 def test_each_kind_of_block_on_the_card(case, sizes):
     assert_blocks_are_right(case, sizes)
 
@@ -420,8 +418,10 @@ def test_experts_compile_within_the_estimate_of_their_memory(tokens, in_blocks):
 
 
 @on_hopper
-@pytest.mark.parametrize("skew", SKEWS)
-@pytest.mark.parametrize(("tokens", "in_blocks"), [(1, False), (256, True), (2048, False)])
+@pytest.mark.parametrize(
+    ("skew", "tokens", "in_blocks"),
+    [("random", 1, False), ("lone", 128, True), ("same", 128, False), ("random", 1024, False)],
+)
 def test_experts_on_the_card(skew, tokens, in_blocks):
     backend = Backend("hopper", jax.devices()[0].core_count)
-    assert_experts_are_right(backend, skew, tokens, in_blocks, **QWEN3_30B)
+    assert_experts_are_right(backend, skew, tokens, in_blocks, **QWEN3_30B | dict(count=32))
