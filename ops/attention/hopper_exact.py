@@ -126,7 +126,7 @@ def _run_tile(
         return stop, segment + 1, folded.total, folded.exponent
 
     _, peak, total = no_keys(HEIGHT, PANEL)
-    first = tile.start, tile.part, total, peak
+    first: tuple[jax.Array, ...] = tile.start, tile.part, total, peak
     _, _, total, exponent = lax.while_loop(lambda carry: carry[0] < tile.stop, add_segment, first)
 
     if refs.direct is not None:

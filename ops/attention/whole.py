@@ -80,7 +80,7 @@ class ExactAttention:
         table = np.arange(rows * -(-self.length // BLOCK), dtype=np.int32).reshape(rows, -1)
         starts = np.zeros(rows, np.int32)
         work = jnp.asarray(attention.plan(starts, starts + self.length, table, share=False))
-        cache_indices = (table[:, :1] * BLOCK + jnp.arange(self.length, dtype=jnp.int32)).ravel()
+        cache_indices = jnp.ravel(table[:, :1] * BLOCK + jnp.arange(self.length, dtype=jnp.int32))
         pages = jnp.zeros(kv.pages_shape(table.size, kv_heads, BLOCK, head_dim), self.page_dtype)
         # Tied to the layer's input. A gradient would otherwise move the kernel's reference to these
         # constant pages out of the loop over layers, which JAX refuses.

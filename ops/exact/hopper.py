@@ -29,6 +29,6 @@ def linear(
     bias = None if bias is None else jnp.pad(bias, more_outputs)
     residual = None if residual is None else jnp.pad(residual, ((0, 0), more_outputs))
 
-    shape = Shape(*x.shape, weight.shape[1], halves, jnp.dtype(dtype).itemsize)
+    shape = Shape(len(x), x.shape[1], weight.shape[1], halves, jnp.dtype(dtype).itemsize)
     blocks = choose_exact_blocks(shape, multiprocessors)
     return product(x, weight, blocks, bias=bias, residual=residual, dtype=dtype)[:, :outputs]
