@@ -4,11 +4,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxserve import LLM, BeamSearchParams
+from jaxserve import LLM, BeamSearchParams, SamplingParams
 from jaxserve.config import EngineConfig
-from tests.engines import DRAFTS, only_pages, preempting
+from tests.engines import DRAFTS, id_prompt, only_pages, preempting
 from tests.exact.guarantees import (
     EXACT,
+    FILTERS,
     assert_images_change_no_bit,
     bits,
     crowd_and_alone,
@@ -92,6 +93,27 @@ def test_preemption_changes_no_bit(llm):
     llm.reset_prefix_cache()
     with only_pages(llm, 42), preempting(llm):
         assert bits(roll_out(llm, PROMPTS, 40)) == bits(wanted)
+
+
+@pytest.mark.wide
+def test_the_options_of_other_requests_change_no_bit(borrow, tiny_checkpoint):
+    """They switch on stages of the sampler. Processed logprobs show whatever those do to a row."""
+    options = SIZES | EXACT | dict(logprobs_mode="processed_logprobs")
+    llm = borrow(tiny_checkpoint, dtype="float32", **options)
+    others = [
+        dict(temperature=0),
+        dict(logprobs=5, top_k=100),
+        dict(logit_bias={9: 2.0}, bad_words=["the"], presence_penalty=0.3),
+        dict(logits_processors=[lambda _, logits: -logits], top_k=200, top_p=0.8),
+    ]
+    common = dict(seed=0, max_tokens=TOKENS, ignore_eos=True, logprobs=0, temperature=0.7)
+    params = [SamplingParams(**common | own) for own in FILTERS + others]
+    prompts = [id_prompt(9, seed) for seed in range(len(params))]
+    crowd = llm.generate(prompts, params, False)
+    alone = [llm.generate(*pair, False)[0] for pair in zip(prompts, params, strict=True)]
+    assert bits(alone) == bits(crowd)
+    np.testing.assert_array_equal(scored(llm, crowd[:1]), sampled(crowd[:1]))
+    np.testing.assert_array_equal(scored(llm, crowd[4:5], temperature=0), sampled(crowd[4:5]))
 
 
 @pytest.mark.wide
