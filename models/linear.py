@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxserve.models import layout
 from jaxserve.models.context import Context
 from jaxserve.models.norms import RMSNorm
+from jaxserve.ops.collectives import is_divided
 from jaxserve.ops.fp8.quantized import FP8Weight
 from jaxserve.ops.quantized_linear import Rounded, has_kernel, quantized_linear
 
@@ -101,7 +102,7 @@ class Linear(nnx.Module):
             norm=None if norm is None else norm.operands,
             gated=gated,
             residual=residual,
-            all_reduce=self.splits_inputs,
+            all_reduce=self.splits_inputs and is_divided(),
         )
 
     def _product(self, context: Context, dtype: DTypeLike | None) -> Callable[..., Any]:

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from jaxserve.ops.backend import Backend, finish
-from jaxserve.ops.collectives import is_divided
 from jaxserve.ops.fp8 import xla
 from jaxserve.ops.fp8.blocks import can_take, choose_blocks
 from jaxserve.ops.fp8.quantized import FP8Weight, Quantized, dequantize, quantized
@@ -56,7 +55,6 @@ def quantized_linear(
 
     from jaxserve.ops.fp8 import hopper
 
-    all_reduce = all_reduce and is_divided()
     # Whether nothing comes between the sums and the gate, the bias or the residual.
     is_fused = not all_reduce and adapters is None
     weight = hopper.in_halves(quantized(weight), 2 if gated and is_fused else 1)

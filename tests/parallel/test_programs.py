@@ -3,7 +3,6 @@
 import dataclasses
 import re
 
-import jax.numpy as jnp
 import pytest
 
 from jaxserve.config import EngineConfig
@@ -17,17 +16,21 @@ LAYERS, WIDTH = 3, 256
 COLLECTIVE = re.compile(
     r"= (.+?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-\w+)(?:-start)?\("
 )
+RESIDUAL = re.compile(rf"stablehlo.add .*: tensor<16x{WIDTH}x(bf16|f32)>")
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return make_checkpoint(
-        tmp_path_factory.mktemp("wide"), num_hidden_layers=LAYERS, hidden_size=WIDTH
+        tmp_path_factory.mktemp("wide"),
+        num_hidden_layers=LAYERS,
+        hidden_size=WIDTH,
+        intermediate_size=128,
     )
 
 
-def runner(folder, size):
-    config = EngineConfig(folder, devices="cpu", tensor_parallel_size=size, **TIGHT)
+def runner(folder, size, **options):
+    config = EngineConfig(folder, devices="cpu", tensor_parallel_size=size, **TIGHT, **options)
     return Runner(config, Checkpoint.open(folder))
 
 
@@ -59,13 +62,21 @@ def test_a_mesh_of_one_sends_nothing(folder):
         assert not re.search("all_reduce|all_gather", programs.trace(key).lower().as_text())
 
 
-def test_the_sharded_step_lowers_for_cuda_with_the_kernel(folder):
+def hopper_step(folder, size):
     from jaxserve.models.weights import blueprint as weights
     from jaxserve.runtime.runner import _executor
 
-    geometry = dataclasses.replace(
-        runner(folder, 2).geometry, backend=Backend("hopper", 132), dtype=jnp.dtype("bfloat16")
-    )
+    geometry = runner(folder, size, dtype="bfloat16").geometry
+    geometry = dataclasses.replace(geometry, backend=Backend("hopper", 132))
     programs = _executor(weights.build(geometry.model, geometry.dtype, geometry.mesh), geometry)
-    text = programs.trace(("forward", 16)).lower(lowering_platforms=("cuda",)).as_text()
+    return programs.trace(("forward", 16)).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_the_sharded_step_lowers_for_cuda_with_the_kernel(folder):
+    text = hopper_step(folder, 2)
     assert "mosaic_gpu" in text and "all_reduce" in text
+    assert RESIDUAL.search(text)
+
+
+def test_on_one_device_the_products_add_the_residual_themselves(folder):
+    assert not RESIDUAL.search(hopper_step(folder, 1))
