@@ -30,6 +30,7 @@ def new(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("new"), seed=1)
 
 
+@pytest.mark.wide
 def test_two_groups_of_two_match_one_process(tiny_checkpoint, new, tmp_path):
     torchrun = "-m torch.distributed.run --nproc-per-node 4 --local-addr 127.0.0.1"
     master = f"--master-addr 127.0.0.1 --master-port {free_port()}"

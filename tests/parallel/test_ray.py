@@ -50,6 +50,7 @@ def by_id(rows):
     return sorted(rows, key=lambda row: row["id"])
 
 
+@pytest.mark.wide
 def test_two_replicas_score_as_one_engine_though_one_is_killed(found, folder, alone):
     rows = by_id(found["scores"])
     assert (folder / "killed").exists() and len({row["pid"] for row in rows}) >= 2
@@ -61,6 +62,7 @@ def test_two_replicas_score_as_one_engine_though_one_is_killed(found, folder, al
         assert row["is_greedy"] == expected.is_greedy
 
 
+@pytest.mark.wide
 def test_a_replica_generates_as_one_engine(found, alone):
     expected = alone.chat([chat["messages"] for chat in CHATS], PARAMS, use_tqdm=False)
     for row, output in zip(by_id(found["chats"]), expected, strict=True):
@@ -71,6 +73,7 @@ def test_a_replica_generates_as_one_engine(found, alone):
             np.testing.assert_allclose(ours, sample.logprobs.values, atol=1e-3)
 
 
+@pytest.mark.wide
 def test_a_served_replica_answers_as_one_engine(found, alone):
     server = found["server"]
     assert server["status"] == 0
@@ -83,6 +86,7 @@ def test_a_served_replica_answers_as_one_engine(found, alone):
     assert "".join(event["choices"][0]["text"] for event in events) == text
 
 
+@pytest.mark.wide
 def test_a_private_cluster_listens_on_loopback_only(found):
     loopback = {"0100007F", "0000000000000000FFFF00000100007F", "0" * 24 + "01000000"}
     sockets = found["server"]["listening"]

@@ -108,6 +108,7 @@ def vision_checkpoint(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("vision"), "qwen2_5_vl", vocab_size=386)
 
 
+@pytest.mark.wide
 def test_smollm_on_three_devices():
     options = dict(TIGHT, num_gpu_blocks_override=3, max_model_len=48, max_num_batched_tokens=4)
     prompts = ["The capital of France is", "one, two, three, four,"]

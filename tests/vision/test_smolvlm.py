@@ -42,6 +42,7 @@ def test_it_answers_about_a_tiled_picture_as_transformers_does():
     np.testing.assert_allclose(ours, logprobs, atol=1e-3)
 
 
+@pytest.mark.wide
 def test_it_answers_the_openai_client_as_transformers_does(tmp_path):
     openai = pytest.importorskip("openai")
     from tests.server.harness import Server
