@@ -25,5 +25,5 @@ def test_mixed_requests_and_aborts_leave_nothing_behind():
 @pytest.mark.wide
 @pytest.mark.parametrize("model", ["window", "recurrent"])
 def test_drafts_change_no_answer_and_leave_nothing_behind(model):
-    report = soak("--requests", "1000", "--model", model, "--drafts")
+    report = soak("--requests", "3000", "--model", model, "--drafts")
     assert re.search(r"accepted_tokens=[1-9]", report)
