@@ -44,7 +44,7 @@ def download(
     try:
         folder = snapshot_download(
             name,
-            revision=revision,
+            revision=_commit(name, revision, access),
             cache_dir=access.cache_dir,
             token=access.token,
             allow_patterns=list(patterns),
@@ -61,3 +61,25 @@ def download(
             ) from error
         log.warning("Going on with the files that are cached. %s", error)
     return Path(folder)
+
+
+def _commit(name: str, revision: str | None, access: Access) -> str | None:
+    """The commit that config.json is served from, which is the one that transformers reads.
+
+    A mirror's API can name another commit for the same branch, and have none of its files.
+    """
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        file = hf_hub_download(
+            name,
+            "config.json",
+            revision=revision,
+            cache_dir=access.cache_dir,
+            token=access.token,
+            tqdm_class=_NoBar,
+        )
+    except EntryNotFoundError:  # An adapter has none, and a tokenizer need not.
+        return revision
+    return Path(file).parent.name

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jaxserve.models.weights import blueprint as weights
-from jaxserve.models.weights import reader
+from jaxserve.models.weights import hub, reader
 from jaxserve.models.weights.checkpoint import Checkpoint
 from tests.models import dense
 from tests.tiny import edit_json, make_checkpoint, reference_model
@@ -128,8 +128,26 @@ def test_named_chat_templates_are_fetched_and_other_folders_are_not(folder, monk
         return folder
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     Checkpoint.open("some/model")
     assert fetched == wanted
+
+
+def test_a_model_is_read_at_the_commit_that_serves_its_config(folder, tmp_path, monkeypatch):
+    commit = "a" * 40
+
+    def download_file(name, file, revision, cache_dir, token, **_):
+        assert (name, revision, cache_dir, token) == ("some/model", "v1", "cache", "secret")
+        return tmp_path / "snapshots" / commit / file
+
+    def download(name, revision, **_):
+        if revision != commit:
+            raise huggingface_hub.errors.LocalEntryNotFoundError("the mirror lacks that commit")
+        return folder
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download_file)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert Checkpoint.open("some/model", "v1", hub.Access("cache", "secret")).folder == folder
 
 
 def test_sampling_defaults_take_our_names(folder):

@@ -186,6 +186,7 @@ def test_an_orbax_checkpoint_on_the_hub_is_fetched_whole(saved, tensors, tmp_pat
         return snapshot
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     np.testing.assert_equal(read("some/model"), tensors)
     assert not (snapshot / "trainer_state.json").exists()
 
@@ -195,5 +196,6 @@ def test_offline_the_cached_files_are_used_and_the_others_named(folder, monkeypa
         raise huggingface_hub.errors.IncompleteSnapshotError("lacks tekken.json", str(folder))
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert read("some/model").keys() == read(folder).keys()
     assert "tekken.json" in caplog.text
