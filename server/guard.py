@@ -12,7 +12,7 @@ from collections.abc import Collection
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jaxserve.server.capacity import Capacity, Ticket
 from jaxserve.server.errors import error_response
@@ -49,7 +49,7 @@ class Guard:
             if not supervised:
                 return await self.app(scope, receive, send)
             scope["ticket"] = ticket
-            await self._supervise(scope, receive, send)
+            await self._supervise(scope, receive, _closing_at_end(send, ticket))
 
     def _check_key(self, headers: Headers) -> None:
         if self.settings.api_key is None:
@@ -102,3 +102,14 @@ class Guard:
             await asyncio.wait((route,))
         if not route.cancelled():
             route.result()
+
+
+def _closing_at_end(send: Send, ticket: Ticket) -> Send:
+    """Frees the ticket with the reply's last bytes, since the client may ask again at once."""
+
+    async def send_and_close(message: Message) -> None:
+        await send(message)
+        if message["type"] == "http.response.body" and not message.get("more_body"):
+            ticket.exits.close()
+
+    return send_and_close

@@ -98,15 +98,40 @@ def llm(tiny_checkpoint):
         yield llm
 
 
-async def post(app, path, **body):
-    """The status and the text of the reply, from the app in this process."""
+async def call(app, path, body, send):
     headers = [(b"content-type", b"application/json")]
     scope = dict(type="http", method="POST", path=path, headers=headers, query_string=b"")
     inbox = asyncio.Queue()
     inbox.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
+    await app(scope, inbox.get, send)
+
+
+async def post(app, path, **body):
+    """The status and the text of the reply, from the app in this process."""
     outbox = asyncio.Queue()
-    await app(scope, inbox.get, outbox.put)
+    await call(app, path, body, outbox.put)
     return outbox.get_nowait()["status"], outbox.get_nowait()["body"].decode()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_keeps_its_place_until_its_last_bytes_and_no_longer(llm, stream):
+    app = build_app(Service(llm, Settings(("m",), max_queued_sequences=1)))
+    body = dict(prompt="a", max_tokens=1)
+    statuses = []
+    following = []
+
+    async def client(message):
+        if message["type"] == "http.response.start":
+            statuses.append((await post(app, "/v1/completions", **body))[0])
+        elif not message.get("more_body"):
+            following.append(asyncio.create_task(post(app, "/v1/completions", **body)))
+
+    async def main():
+        await call(app, "/v1/completions", body | {"stream": stream}, client)
+        statuses.append((await following[0])[0])
+
+    asyncio.run(main())
+    assert statuses == [429, 200]
 
 
 def test_as_memory_fills_large_requests_wait_and_then_small_ones_are_refused(llm):
