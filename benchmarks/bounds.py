@@ -75,8 +75,17 @@ class Server:
         return int(pages) * os.sysconf("SC_PAGE_SIZE")
 
     def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        return _cpu_seconds(Path(f"/proc/{self.process.pid}/stat").read_text())
+
+    def xla_seconds(self) -> float:
+        """The part of `cpu_seconds` in XLA's thread pool, which does the model's arithmetic."""
+        seconds = 0.0
+        for path in Path(f"/proc/{self.process.pid}/task").glob("*/stat"):
+            with contextlib.suppress(OSError):  # the thread has ended
+                stat = path.read_text()
+                if "(tf_XLAEigen" in stat:
+                    seconds += _cpu_seconds(stat)
+        return seconds
 
     def send(self, path: str, data: bytes | None = None) -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)
@@ -145,6 +154,11 @@ class Server:
             while re.search(ends, Path("/proc/net/tcp").read_text()):  # 01 is "established"
                 time.sleep(0.1)
         return "dropped"
+
+
+def _cpu_seconds(stat: str) -> float:
+    fields = stat.rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def _encode(body: dict[str, Any]) -> bytes:
@@ -301,10 +315,14 @@ def run(server: Server, words: list[str]) -> None:
                 cells = measure(server, job)
             print(f"| {name} | {cells} | {health.longest:.2f} | {other.longest:.2f} |", flush=True)
 
-    print("\n| Work | Times | Result | Wall s | CPU s | Peak MB |")
+    print("\n| Work | Times | Result | Wall s | CPU s | Peak MB | CPU s in XLA |")
     for name, scaled in scales(server).items():
         for factor in (1, 10) if is_chosen(name) else ():
-            print(f"| {name} | {factor} | {measure(server, scaled(factor))} |", flush=True)
+            job = scaled(factor)
+            before = server.xla_seconds()
+            cells = measure(server, job)
+            in_xla = server.xla_seconds() - before
+            print(f"| {name} | {factor} | {cells} | {in_xla:.2f} |", flush=True)
 
     with contextlib.closing(server.never_read()):
         time.sleep(1)
