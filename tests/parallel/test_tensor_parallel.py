@@ -84,6 +84,7 @@ def test_fused_products_add_each_residual_once(tmp_path, monkeypatch):
 
     monkeypatch.setattr("jaxserve.ops.linear.matvec.matvec", matvec)
     monkeypatch.setattr(Backend, "linear", fuse_single_rows)
+    monkeypatch.setenv("JAXSERVE_CACHE_GIB", "0")  # its keys know nothing of these patches
     # No other test has these sizes, so none shares the traces of its layers.
     folder = make_checkpoint(tmp_path, "qwen2", hidden_size=128, intermediate_size=128)
     with LLM(folder, tensor_parallel_size=2, **dict(TIGHT, max_num_seqs=1)) as llm:
