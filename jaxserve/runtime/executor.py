@@ -38,6 +38,10 @@ GPU_COMPILER_OPTIONS: dict[str, Any] = {
     ),
     "xla_gpu_graph_min_graph_size": 2,
 }
+# This pass would move a stage that `update_if` skips out of its loop, so that it always ran.
+CPU_COMPILER_OPTIONS: dict[str, Any] = {
+    "xla_disable_hlo_passes": "while-loop-invariant-code-motion"
+}
 
 _LOWERING = threading.Lock()
 _TRACEBACKS = "jax_traceback_in_locations_limit"
@@ -175,7 +179,7 @@ class Executor:
             lowered = _lower(lambda: self.trace(key))
             # By default processes share out the tuning, and wait for one that hit the cache.
             alone = {"xla_gpu_shard_autotuning": False} if self.mesh.is_multi_process else {}
-            return lowered.compile(GPU_COMPILER_OPTIONS | alone if on_gpu else None)
+            return lowered.compile(GPU_COMPILER_OPTIONS | alone if on_gpu else CPU_COMPILER_OPTIONS)
 
         return self._cache.get(f"{key[0]}_{key[1]}", compile) if self._cache else compile()
 

@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 from jaxserve import LLM, SamplingParams
+from jaxserve.config import EngineConfig
+from jaxserve.models.weights.checkpoint import Checkpoint
+from jaxserve.runtime.runner import Runner
 from tests.distributions import assert_drawn_from, filtered
 from tests.engines import ROOMY, TIGHT, id_prompt
 from tests.tiny import reference_logprobs
@@ -28,6 +31,14 @@ FILTERS = [
 @pytest.fixture(scope="module")
 def logits(tiny_checkpoint):
     return reference_logprobs(tiny_checkpoint, PROMPT["prompt_token_ids"])[-1]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_the_compiler_leaves_each_sort_in_the_stage_that_can_skip_it(tiny_checkpoint, device):
+    config = EngineConfig(tiny_checkpoint, devices=device, **ROOMY)
+    executor = Runner(config, Checkpoint.open(tiny_checkpoint)).executor
+    stages, _, always = executor.compiled(("sample", 16)).as_text().partition("\nENTRY")
+    assert "/top_k" in stages and "/top_k" not in always
 
 
 def samples(llm, **options):
