@@ -199,6 +199,10 @@ def inputs(server: Server) -> dict[str, Callable[[], Job]]:
         ),
         "A million ids to /detokenize": lambda: server.post("/detokenize", tokens=[300] * 10**6),
         "A prompt of 4 million ids": lambda: complete(prompt=[300] * 4 * 10**6),
+        "4 prompts of a million ids": lambda: complete(prompt=[[300] * 10**6] * 4),
+        "2,048 prompts of 2,000 ids, the last one wrong": lambda: complete(
+            prompt=[[300] * 2000] * 2047 + [[-1] * 2000]
+        ),
         "A prompt of 6 MB": lambda: complete(prompt="a " * 3 * 10**6),
         "A prompt of 1 MB": lambda: complete(prompt="a " * 500_000),
         "An eos_token of 60 kB, 1,000 turns": lambda: chat(

@@ -17,6 +17,7 @@ from starlette.exceptions import HTTPException
 from jaxserve.server.capacity import Ticket
 from jaxserve.server.protocol import Body
 from jaxserve.server.settings import LARGE_BODY_BYTES, MAX_JSON_DEPTH, MAX_JSON_ITEMS
+from jaxserve.text.codec import MAX_IDS
 
 _JSON_TYPE = re.compile(r"application/([^;]*\+)?json\s*(;|$)", re.IGNORECASE)
 _NOT_AN_OBJECT = "the body must be a JSON object in UTF-8, sent as application/json"
@@ -82,6 +83,10 @@ def _measure(data: bytearray, max_values: int) -> int:
     values = marks.count(b",") + 1
     if values > max_values:
         raise HTTPException(400, f"the body's JSON may hold {max_values} values (--max-body-bytes)")
+    longest = max(MAX_IDS, max_values // 4)  # No field has a use for a longer list.
+    if b"," * longest in marks:
+        message = f"a list in the body's JSON may hold {longest} values (--max-body-bytes)"
+        raise HTTPException(400, message)
     # The parser stops at the first bracket that closes nothing, so no more than these can matter.
     steps = np.frombuffer(marks.translate(_STEPS, b",")[: 2 * MAX_JSON_ITEMS], np.int8)
     if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_JSON_DEPTH:

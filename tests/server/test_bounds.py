@@ -15,6 +15,7 @@ from jaxserve.server.capacity import Capacity, Quota, Ticket
 from jaxserve.server.protocol import CompletionBody, DetokenizeBody
 from jaxserve.server.service import Service
 from jaxserve.server.settings import MAX_HEAD_BYTES, Settings
+from jaxserve.text.codec import MAX_IDS
 from tests.engines import TIGHT
 from tests.server.harness import HEADERS, KEY, exchange
 
@@ -55,6 +56,13 @@ def test_values_are_counted_before_parsing_but_not_within_strings():
         parse(bytearray(json.dumps({"prompt": text}), "ascii"), CompletionBody, 100)[0].prompt
         == text
     )
+
+
+def test_a_list_that_no_field_could_take_is_refused_before_parsing():
+    longest = b'{"tokens": [' + b"1," * (MAX_IDS - 1)
+    assert len(parse(bytearray(longest + b"1]}"), DetokenizeBody, 2**22)[0].tokens) == MAX_IDS
+    with pytest.raises(HTTPException, match=f"a list .* {MAX_IDS} values"):
+        parse(bytearray(longest + b"1,"), DetokenizeBody, 2**22)
 
 
 def test_a_quota_serves_in_order_and_forgets_those_who_leave():
