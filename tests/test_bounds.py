@@ -6,6 +6,7 @@ import itertools
 import random
 import threading
 import types
+from unittest import mock
 
 import pytest
 
@@ -91,6 +92,21 @@ def test_a_grammar_that_holds_up_a_step_fails_alone(tiny_llm, monkeypatch):
     assert {sample.finish_reason for sample in many.outputs} == {"error"}
     assert "take too long" in many.outputs[0].stop_reason
     assert one.outputs[0].finish_reason == "length" and set(one.outputs[0].text) <= {"a", "b"}
+
+
+def test_the_step_after_a_slow_one_is_timed_from_its_start(tiny_llm, monkeypatch):
+    import llguidance.numpy
+
+    # Two masks are computed together, so a step is only known to be slow once it is over.
+    together = mock.Mock(wraps=llguidance.numpy.fill_next_token_bitmask_par)
+    monkeypatch.setattr(llguidance.numpy, "fill_next_token_bitmask_par", together)
+    clock = types.SimpleNamespace(
+        perf_counter=lambda: together.call_count, thread_time=itertools.count(step=0.11).__next__
+    )
+    monkeypatch.setattr(masks, "time", clock)
+    form = StructuredOutputsParams(regex="[ab]{9}")
+    (output,) = tiny_llm.generate("a", SamplingParams(n=2, max_tokens=5, structured_outputs=form))
+    assert [sample.finish_reason for sample in output.outputs] == ["error"] * 2
 
 
 def test_preparing_stops_when_its_caller_leaves(tiny_llm):

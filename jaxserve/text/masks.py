@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 # Once a step's masks have taken this long, the rest are computed one at a time, and timed.
+# So are all those of the next step.
 SLOW_STEP_SECONDS = 0.25
+MASKS_PER_THREAD = 3  # between two looks at the clock
 MASK_SECONDS = 0.01  # of CPU time; a usual mask takes a hundredth of this
-OVERRUN_SECONDS = 0.25  # by which a grammar's masks may pass that in one step, all together
+OVERRUN_SECONDS = 0.15  # by which a grammar's masks may pass that in one step, all together
 
 
 @dataclass(eq=False)
@@ -28,6 +30,7 @@ class Compiled:
     """A grammar at its start, shared by all the samples that follow it."""
 
     matcher: LLMatcher
+    was_in_slow_step: bool = False
     is_too_slow: bool = False
 
 
@@ -44,19 +47,30 @@ class MaskFiller:
 
         self._threads = LLExecutor()
         self._timed = timed
-        self._at_once = 4 * min(os.cpu_count() or 1, 32)
+        # llguidance takes four fifths of the cores, up to 32.
+        threads = min(max((os.cpu_count() or 1) * 4 // 5, 1), 32)
+        self._at_once = MASKS_PER_THREAD * threads
 
     def fill(self, rows: list[Row], masks: np.ndarray) -> None:
         """Writes those rows of int32 [rows, words] whose grammar has not been given up."""
         from llguidance.numpy import fill_next_token_bitmask_par
 
         rows = [row for row in rows if not row.compiled.is_too_slow]
+        was_slow = any(row.compiled.was_in_slow_step for row in rows)
         started = time.perf_counter()
+
+        def is_slow() -> bool:
+            return self._timed and time.perf_counter() - started > SLOW_STEP_SECONDS
+
         for first in range(0, len(rows), self._at_once):
-            if self._timed and time.perf_counter() - started > SLOW_STEP_SECONDS:
-                return _fill_timed(rows[first:], masks)
+            if was_slow or is_slow():
+                _fill_timed(rows[first:], masks)
+                break
             some = [(matcher, row) for matcher, row, _ in rows[first : first + self._at_once]]
             fill_next_token_bitmask_par(self._threads, some, masks)
+        was_slow = is_slow()
+        for row in rows:
+            row.compiled.was_in_slow_step = was_slow
 
 
 def _fill_timed(rows: list[Row], masks: np.ndarray) -> None:
