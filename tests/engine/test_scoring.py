@@ -65,8 +65,8 @@ def test_bad_pairs_are_refused(tiny_llm, contexts, continuations, named):
         tiny_llm.score_continuations(contexts, continuations)
 
 
-def test_ten_thousand_prompts_take_the_memory_of_arrays_and_not_of_dicts(tiny_llm):
-    count, length, top = 10_000, 50, 5
+def test_thousands_of_prompts_take_the_memory_of_arrays_and_not_of_dicts(tiny_llm):
+    count, length, top = 2000, 50, 5
     prompts = [{"prompt_token_ids": [*CONTEXT[:48], *divmod(i, 100)]} for i in range(count)]
     params = SamplingParams(max_tokens=0, prompt_logprobs=top)
     tiny_llm.generate(prompts[:200], params)

@@ -130,6 +130,16 @@ def test_chat_completions(server, in_process, reference):
     assert answers[0] == answers[1] == answers[2] != [""]
 
 
+# `python -m jaxserve.integrations.lm_eval`, without reading the harness's thousands of task files.
+LAUNCHER = """
+import functools, runpy
+from lm_eval.tasks import TaskManager
+
+TaskManager.__init__ = functools.partialmethod(TaskManager.__init__, include_defaults=False)
+runpy.run_module("jaxserve.integrations.lm_eval", run_name="__main__")
+"""
+
+
 def test_the_launcher_runs_a_task(folder, reference, tmp_path):
     choices = ["Paris", "Rome"]
     (tmp_path / "items.jsonl").write_text(json.dumps(dict(question=CONTEXT, choices=choices)))
@@ -150,7 +160,7 @@ def test_the_launcher_runs_a_task(folder, reference, tmp_path):
         f"{k}={v}" for k, v in dict(pretrained=folder, max_length=127, **OPTIONS).items()
     )
     flags = f"run --model jaxserve --model_args {options} --tasks {tmp_path}/capitals.yaml"
-    command = [sys.executable, "-m", "jaxserve.integrations.lm_eval", *flags.split()]
+    command = [sys.executable, "-c", LAUNCHER, *flags.split()]
     command += ["--log_samples", "--output_path", tmp_path / "out"]
     subprocess.run(command, check=True, env=os.environ | {"HF_DATASETS_OFFLINE": "1"})
     (samples,) = (tmp_path / "out").rglob("samples*.jsonl")

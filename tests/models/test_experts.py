@@ -140,6 +140,7 @@ def test_with_every_token_sent_to_the_same_experts(llm, folder, tmp_path):
     assert (output.outputs[0].routed_experts[:, ::2] == [4, 1]).all()
 
 
+@pytest.mark.wide
 def test_on_two_devices_with_adapters(folder, tmp_path):
     import peft
 
@@ -171,6 +172,7 @@ def test_on_two_devices_with_adapters(folder, tmp_path):
             llm.merge_lora(factors, dict(lora_alpha=1))
 
 
+@pytest.mark.wide
 def test_with_images_and_video(tmp_path):
     folder = make_checkpoint(tmp_path, "qwen3_vl_moe")
     # The published files have the stacks transposed.
@@ -275,6 +277,7 @@ def test_token_logprobs_from_a_tensor_for_each_expert(folder):
     np.testing.assert_allclose(found[0, 1:], expected, atol=1e-3)
 
 
+@pytest.mark.wide
 def test_over_http(folder, tmp_path):
     case = make_case(folder)
     body = dict(model="m", prompt=case.tokens, max_tokens=4, seed=0, return_token_ids=True)

@@ -157,6 +157,7 @@ def test_with_a_merged_adapter_and_from_orbax(llm, folder, case, tmp_path):
         assert_serves(restored, merged, [case])
 
 
+@pytest.mark.wide
 def test_on_two_devices(folder, case):
     with LLM(folder, devices="cpu", tensor_parallel_size=2, **TIGHT) as llm:
         assert_serves(llm, folder, [case], n=2)

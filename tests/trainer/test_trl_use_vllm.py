@@ -120,6 +120,7 @@ def test_grpo_colocated_with_lora_sleep_and_filters(old, tmp_path):
         assert 1 <= len(masks[0][0]) <= FILTERS["top_k"]
 
 
+@pytest.mark.wide
 def test_grpo_calls_tools(old, tmp_path):
     asked = []
 
@@ -173,6 +174,7 @@ def test_what_cannot_be_honoured_is_refused(old, tmp_path):
         build("GRPO", old, tmp_path, vllm_mode="server")
 
 
+@pytest.mark.wide
 def test_grpo_against_a_server(seeing, tmp_path, monkeypatch):
     from jaxserve.integrations.trl import client
     from tests.vision.reference import IMAGE, noise, prompt_with, qwen_inputs
