@@ -38,6 +38,8 @@ def rotate_and_write(
     # A thread block writes its tokens to the pages in turn, so it takes few if there are few.
     height = WARPS * (1 if tokens <= 128 else 2 if tokens <= 512 else 4)
     matrix = row_for_each_warp(half)
+    # With one query a token the copy is contiguous, and would run on into the next head.
+    stored_tokens = tokens + (-tokens % height if group == 1 else 0)
 
     def padded(array: jax.Array, value: int = 0) -> jax.Array:
         widths = [(0, -tokens % height)] + [(0, 0)] * (array.ndim - 1)
@@ -142,7 +144,7 @@ def rotate_and_write(
     # Not `plgpu.kernel`, which in jax 0.10 cannot write to an operand.
     by_head = pl.kernel(
         rotate_and_write,
-        out_type=jax.ShapeDtypeStruct((kv_heads, tokens, group, head_dim), qkv.fused.dtype),
+        out_type=jax.ShapeDtypeStruct((kv_heads, stored_tokens, group, head_dim), qkv.fused.dtype),
         mesh=plgpu.Mesh(
             grid=(pl.cdiv(tokens, height), kv_heads, heads),
             grid_names=("tokens", "kv_head", "head"),
@@ -154,4 +156,4 @@ def rotate_and_write(
         ),
     )(*operands.values(), cache)
     # Attention swaps the axes back, and XLA drops both swaps.
-    return by_head.swapaxes(0, 1), jax.freeze(cache).reshape(pages.shape)
+    return by_head.swapaxes(0, 1)[:tokens], jax.freeze(cache).reshape(pages.shape)

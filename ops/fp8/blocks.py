@@ -113,10 +113,13 @@ def fit(
     if (shared == "x" and problem.rows < rows) or (shared == "weight" and columns % 16):
         return None
     groups = cdiv(problem.inputs, GROUP * splits)
-    if splits > 1 and groups < 4:
+    # Whole rows are one contiguous copy, which would run on into the next split.
+    if splits > 1 and (groups < 4 or columns == problem.outputs):
         return None
 
-    quantizes = problem.wants_fp8 and columns == GROUP and problem.outputs % GROUP == 0
+    has_whole_slabs = problem.rows < SLAB or problem.rows % SLAB == 0
+    has_whole_groups = columns == GROUP and problem.outputs % GROUP == 0
+    quantizes = problem.wants_fp8 and has_whole_slabs and has_whole_groups
     scales = (
         rows * problem.x_has_groups
         + problem.halves * round_up(columns, 32) * problem.weight_has_groups

@@ -392,7 +392,7 @@ class _ThreadBlock:
         return y.astype(self.dtype)
 
     def write(self, result: jax.Array, corner: _Corner) -> None:
-        """The copy engine leaves out whatever lies past an edge."""
+        """The copy engine leaves out whatever lies past an edge, unless the copy is contiguous."""
         arrays = self.arrays
         columns = self.blocks.columns
         staging = self.shared.staging.at[self.role]
@@ -411,8 +411,18 @@ class _ThreadBlock:
         target = arrays.out.at[corner.split, rows, pl.ds(corner.column, columns)]
         plgpu.copy_smem_to_gmem(staging, target)
         if self.blocks.quantizes:
-            target = arrays.out_scales.at[lax.div(corner.column, GROUP), rows]
-            plgpu.copy_smem_to_gmem(self.shared.out_scales.at[self.role], target)
+            self.write_scales(corner)
+
+    def write_scales(self, corner: _Corner) -> None:
+        """This copy is contiguous, so past the last row it would run on into the next group."""
+        rows = self.arrays.out_scales.shape[1]
+        height = min(SLAB, rows)
+
+        @pl.when(corner.row < rows)
+        def _write() -> None:
+            group = lax.div(corner.column, GROUP)
+            target = self.arrays.out_scales.at[group, pl.ds(corner.row, height)]
+            plgpu.copy_smem_to_gmem(self.shared.out_scales.at[self.role, :height], target)
 
 
 def _across(vector: Any) -> jax.Array:

@@ -245,7 +245,7 @@ def assert_an_exact_mlp_has_the_same_bits(multiprocessors, hidden, inner, counts
 @needs_interpreter
 def test_an_exact_mlp_has_the_same_bits_in_any_batch_in_the_interpreter():
     with interpreted_in_order():
-        assert_an_exact_mlp_has_the_same_bits(2, 256, 256, (72, 1))
+        assert_an_exact_mlp_has_the_same_bits(2, 256, 256, (128, 1))
 
 
 @on_hopper
@@ -260,10 +260,11 @@ BLOCKS = [
     (Case("out", 264, 320, 136), (256, 128, "", 1)),
     (Case("out", 64, 1152, 64), (64, 32, "", 2)),
     (Case("gate", 200, 256, 96, True), (192, 48, "", 1)),
-    (Case("gate", 72, 256, 256), (128, 128, "", 1)),
+    (Case("gate", 24, 256, 256), (64, 128, "", 1)),
+    (Case("gate", 192, 256, 256), (128, 128, "", 1)),
     (Case("all", 520, 1152, 328), (256, 128, "x", 1)),
     (Case("out", 520, 1152, 328, True), (128, 128, "weight", 2)),
-    (Case("gate", 392, 1152, 384), (128, 128, "weight", 1)),
+    (Case("gate", 448, 1152, 384), (128, 128, "weight", 1)),
 ]
 
 

@@ -19,6 +19,7 @@ CASES = {
     "one token": (jnp.bfloat16, 1, 2, 6, 128, 32, False),
     "odd count": (jnp.float16, 6, 3, 3, 64, 16, True),
     "no grouping": (jnp.bfloat16, 256, 2, 1, 128, 64, True),
+    "one token with no grouping": (jnp.bfloat16, 1, 32, 1, 64, 32, False),
     "prefill": (jnp.bfloat16, 1024, 4, 7, 128, 32, False),
     "large heads": (jnp.bfloat16, 16, 4, 2, 256, 32, True),
 }
