@@ -98,6 +98,7 @@ def test_the_step_after_a_slow_one_is_timed_from_its_start(tiny_llm, monkeypatch
     import llguidance.numpy
 
     # Two masks are computed together, so a step is only known to be slow once it is over.
+    monkeypatch.setattr(masks, "WAKING_SECONDS", 0)
     together = mock.Mock(wraps=llguidance.numpy.fill_next_token_bitmask_par)
     monkeypatch.setattr(llguidance.numpy, "fill_next_token_bitmask_par", together)
     clock = types.SimpleNamespace(

@@ -77,7 +77,7 @@ class Grammar:
 
     @classmethod
     def fill_masks(cls, grammars: Sequence[Grammar], masks: np.ndarray) -> None:
-        """Fills uint32 [grammars, ceil(vocab / 32)], on several threads and without the GIL.
+        """Fills uint32 [grammars, ceil(vocab / 32)].
 
         Token i is allowed if bit i % 32 of word i // 32 is set. Once a text is complete only EOS
         is allowed. If a grammar has failed, nothing is.

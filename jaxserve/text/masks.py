@@ -6,6 +6,7 @@ hundreds. No check at the start can find all such grammars, since the cost depen
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections import defaultdict
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
 # So are all those of the next step.
 SLOW_STEP_SECONDS = 0.25
 MASKS_PER_THREAD = 3  # between two looks at the clock
+# A mask that has not changed takes microseconds, and waking the threads up to a millisecond. So
+# they get work only while the masks so far have taken longer than these two allow.
+WAKING_SECONDS = 1e-3
+QUICK_MASK_SECONDS = 40e-6
 MASK_SECONDS = 0.01  # of CPU time; a usual mask takes a hundredth of this
 OVERRUN_SECONDS = 0.15  # by which a grammar's masks may pass that in one step, all together
 
@@ -46,29 +51,32 @@ class MaskFiller:
         from llguidance import LLExecutor
 
         self._threads = LLExecutor()
-        self._timed = timed
+        self._slow_step_seconds = SLOW_STEP_SECONDS if timed else math.inf
         # llguidance takes four fifths of the cores, up to 32.
         threads = min(max((os.cpu_count() or 1) * 4 // 5, 1), 32)
         self._at_once = MASKS_PER_THREAD * threads
 
     def fill(self, rows: list[Row], masks: np.ndarray) -> None:
         """Writes those rows of int32 [rows, words] whose grammar has not been given up."""
-        from llguidance.numpy import fill_next_token_bitmask_par
+        from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 
         rows = [row for row in rows if not row.compiled.is_too_slow]
         was_slow = any(row.compiled.was_in_slow_step for row in rows)
         started = time.perf_counter()
-
-        def is_slow() -> bool:
-            return self._timed and time.perf_counter() - started > SLOW_STEP_SECONDS
-
-        for first in range(0, len(rows), self._at_once):
-            if was_slow or is_slow():
-                _fill_timed(rows[first:], masks)
+        done = 0
+        while done < len(rows):
+            seconds = time.perf_counter() - started
+            if was_slow or seconds > self._slow_step_seconds:
+                _fill_timed(rows[done:], masks)
                 break
-            some = [(matcher, row) for matcher, row, _ in rows[first : first + self._at_once]]
-            fill_next_token_bitmask_par(self._threads, some, masks)
-        was_slow = is_slow()
+            if seconds < WAKING_SECONDS + done * QUICK_MASK_SECONDS:
+                fill_next_token_bitmask(rows[done].matcher, masks, rows[done].row)
+                done += 1
+            else:
+                some = [(matcher, row) for matcher, row, _ in rows[done : done + self._at_once]]
+                fill_next_token_bitmask_par(self._threads, some, masks)
+                done += len(some)
+        was_slow = time.perf_counter() - started > self._slow_step_seconds
         for row in rows:
             row.compiled.was_in_slow_step = was_slow
 
