@@ -30,6 +30,8 @@ from jaxserve.ops.mosaic import WARPS, load, row_for_each_warp, spread, store
 
 TOKENS = 4  # whose loads a warp has in flight
 ROWS = 16  # of the matrix, whose loads a warp has in flight
+# With no more value heads in all, their states fit the L2 cache, and a warp's waits set the time.
+FEW_HEADS = 512
 SHAPE = WARPS, DIM
 LAYOUT = row_for_each_warp(DIM)
 
@@ -44,14 +46,19 @@ def mix(inputs: DeltaInputs, states: States, runs: Runs, page_size: int) -> jax.
     rows = len(runs.counts)
     group = inputs.group
     count, ring, key_heads, _ = states.recent.shape
+    is_few = rows * inputs.value_heads <= FEW_HEADS
+    together = 2 * ROWS if is_few else ROWS
 
-    def decode(row: jax.Array, refs: tuple[Any, ...]) -> None:
-        matrices, recent, gates, taps, scale, own_states, starts, _, out = refs
-        state = own_states[row]
-        last = starts[row]
+    def decode(row: jax.Array, state: jax.Array, last: jax.Array, refs: tuple[Any, ...]) -> None:
+        matrices, recent, gates, taps, scale, *_, out = refs
         first = lax.div(last, page_size) * page_size
         heads = pl.ds(lax.axis_index("heads") * WARPS, WARPS)
         member = lax.axis_index("member")  # of each key head's group
+        if is_few:
+            for vector in (1, 2 + member):
+                plgpu.async_prefetch(recent.at[state, :, heads, pl.ds(vector * DIM, DIM)])
+            plgpu.async_prefetch(gates.at[state])
+            plgpu.async_prefetch(matrices.at[state, heads, member])
 
         def entry_of(position: jax.Array) -> jax.Array:
             return lax.rem(jnp.maximum(position, 0), ring)
@@ -99,7 +106,7 @@ def mix(inputs: DeltaInputs, states: States, runs: Runs, page_size: int) -> jax.
         q, result = lax.fori_loop(0, lax.div(last - first, TOKENS) + 1, go_back, (q, zeros))
 
         def ask_matrix(turn: jax.Array, result: jax.Array) -> jax.Array:
-            features = [turn * ROWS + at for at in range(ROWS)]
+            features = [turn * together + at for at in range(together)]
             lines = [load(matrices.at[state, heads, member, at], LAYOUT) for at in features]
             column = plgpu.broadcasted_iota(jnp.int32, SHAPE, 1, layout=LAYOUT)
             for feature, line in zip(features, lines, strict=True):
@@ -107,15 +114,15 @@ def mix(inputs: DeltaInputs, states: States, runs: Runs, page_size: int) -> jax.
                 result = jnp.where(column == feature, result + answer, result)
             return result
 
-        result = lax.fori_loop(0, jnp.where(first > 0, DIM // ROWS, 0), ask_matrix, result)
+        result = lax.fori_loop(0, jnp.where(first > 0, DIM // together, 0), ask_matrix, result)
         factors = lax.rsqrt((result * result).sum(axis=1) * (1 / DIM) + inputs.norm.eps)
         scales = spread(load(scale, LAYOUT.reduce(0)).astype(jnp.float32), SHAPE, 1, LAYOUT)
         store(out.at[row, heads, member], (result * _across(factors) * scales).astype(out.dtype))
 
     def delta_tokens(*refs: Any) -> None:
-        *_, counts, _ = refs
         row = lax.axis_index("row")
-        pl.when(counts[row] > 0)(lambda: decode(row, refs))
+        state, last, tokens = (field[row] for field in refs[-4:-1])
+        pl.when(tokens > 0)(lambda: decode(row, state, last, refs))
 
     normed = plgpu.kernel(
         delta_tokens,

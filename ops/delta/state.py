@@ -67,6 +67,6 @@ def remember(states: States, inputs: DeltaInputs, runs: Runs, page_size: int) ->
     qkv = inputs.projected[:, :, : inputs.channels]
     return states._replace(
         folded=states.folded.at[rows, 0].set(folded, mode="drop"),
-        recent=states.recent.at[entries].set(qkv, mode="drop"),
-        gates=states.gates.at[entries].set(inputs.gates(), mode="drop"),
+        recent=states.recent.at[entries].set(qkv, mode="drop", unique_indices=True),
+        gates=states.gates.at[entries].set(inputs.gates(), mode="drop", unique_indices=True),
     )

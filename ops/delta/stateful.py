@@ -12,8 +12,6 @@ from jaxserve.ops.delta.runs import Runs
 from jaxserve.ops.delta.state import States, folded_before, remember, run_of_each
 
 TOGETHER = 16  # runs that XLA takes at a time
-# Value heads of all runs, for each multiprocessor, up to which the page kernel decodes too.
-FEW = 2
 
 
 @jax.tree_util.register_dataclass
@@ -44,9 +42,8 @@ class StatefulDelta:
 
         runs = self.runs
         multiprocessors = self.backend.multiprocessors
-        is_few = len(runs.counts) * inputs.value_heads <= FEW * multiprocessors
         # The two kernels round differently.
-        has_both = not (self.backend.exact or is_few or inputs.key_heads % WARPS)
+        has_both = not (self.backend.exact or inputs.key_heads % WARPS)
         leaves_page_open = runs.starts + 1 < folded_before(states, runs) + self.page_size
         is_single = (runs.counts == 1) & leaves_page_open & has_both
 

@@ -103,7 +103,7 @@ def test_exact_bits_in_the_interpreter():
 @pytest.mark.parametrize(
     ("spec", "page", "tokens", "rows", "kernels"),
     [
-        (QWEN_9B, 32, 1, 1, 1),
+        (QWEN_9B, 32, 1, 1, 2),
         (QWEN_9B, 32, 8192, 256, 2),
         (Heads(16, 48), 64, 256, 256, 2),
         (Heads(2, 8), 16, 256, 256, 1),  # The token kernel takes key heads in fours.
