@@ -4,10 +4,12 @@ XLA picks the order of a sum by the array's shape. When it fuses operations, it 
 roundings between them and joins a product to the next sum. What it fuses varies with the program.
 """
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -47,14 +49,17 @@ def sum_of_fractions(x: jax.Array, axis: int | tuple[int, ...]) -> jax.Array:
     """
     axes = (axis,) if isinstance(axis, int) else axis
     bits = min(24, 31 - math.prod(x.shape[a] for a in axes).bit_length())
-    sums = []
+    digits = []
     rest = settle(x)
     for _ in range(-(-FRACTION_BITS // bits)):
         rest *= 2.0**bits
-        digits = jnp.floor(rest)
-        rest -= digits
-        sums.append(digits.astype(jnp.int32).sum(axis=axes).astype(jnp.float32))
-    total = jnp.zeros_like(sums[0])
-    for digits in reversed(sums):
-        total = (total + digits) * 2.0**-bits
+        whole = jnp.floor(rest)
+        rest -= whole
+        digits.append(whole.astype(jnp.int32))
+    # As one reduction, so that x is read once.
+    add = functools.partial(jax.tree.map, jnp.add)
+    sums = lax.reduce(digits, [np.int32(0)] * len(digits), add, [a % x.ndim for a in axes])
+    total = jnp.zeros(sums[0].shape, jnp.float32)
+    for own in reversed(sums):
+        total = (total + own.astype(jnp.float32)) * 2.0**-bits
     return total
