@@ -52,7 +52,7 @@ class Experts(nnx.Module):
         backend = context.backend
         normed = backend.norm(x, norm.operands)
         # In float32, since rounded logits would often tie.
-        logits = self.router(normed, context, dtype=jnp.float32)
+        logits = self.router(x, context, norm=norm, dtype=jnp.float32)
         routing = backend.route(logits, self.spec.top_k, self.spec.normalize, replayed)
         if self.shared is not None:
             x = backend.add(x, self.shared(normed, context))

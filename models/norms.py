@@ -21,11 +21,10 @@ class RMSNorm(nnx.Module):
     @property
     def operands(self) -> Norm:
         """For a kernel that applies the norm itself."""
-        scale = self.scale.get_value()
-        if self.spec.offset or self.gain != 1:
-            # In float32: adding one in bfloat16 would round away most of a small weight.
-            scale = (scale.astype(jnp.float32) + self.spec.offset) * self.gain
-        return Norm(scale, self.spec.eps)
+        norm = Norm(self.scale.get_value(), self.spec.eps, self.spec.offset)
+        if self.gain == 1:
+            return norm
+        return Norm(norm.scale.astype(jnp.float32) * self.gain, norm.eps)
 
 
 class LayerNorm(nnx.Module):

@@ -18,8 +18,8 @@ from jaxserve.ops.experts import exact as exact_experts
 from jaxserve.ops.experts import mixture
 from jaxserve.ops.experts.routing import Routing, route
 from jaxserve.ops.linear import xla
-from jaxserve.ops.linear.blocks import Blocks, Shape, choose_blocks
-from jaxserve.ops.linear.low_rank import Factors, shrink
+from jaxserve.ops.linear.blocks import Blocks, Shape, choose_blocks, narrow_blocks
+from jaxserve.ops.linear.low_rank import Factors, keep_own
 from jaxserve.ops.norm import Norm, rms_norm
 
 # Fastest first. Each is a module of `ops.attention`.
@@ -103,20 +103,20 @@ class Backend:
             return self._exact_linear(
                 x, weight, bias, gated, residual, x.dtype if dtype is None else dtype
             )
-        if norm is not None and norm.scale.dtype != x.dtype:  # The kernels read a scale like x.
+        if norm is not None and norm.weight.dtype != x.dtype:  # The kernels read a scale like x.
             x = rms_norm(x, norm)
             norm = None
         rows, inputs = x.shape
         outputs = math.prod(weight.shape[1 if gated else 0 : -1])
-        can_fuse = self.kernel == "hopper" and dtype is None and inputs % 64 == 0
+        can_fuse = self.kernel == "hopper" and inputs % 64 == 0
         # matvec has one addend, which it adds after the gate and before the all-reduce.
         addend_fits = bias is None or not (gated or all_reduce or residual is not None)
         if can_fuse and rows == 1 and outputs % 4 == 0 and addend_fits:
-            return _matvec(x, weight, bias, norm, gated, residual, all_reduce)
+            return _matvec(x, weight, bias, norm, gated, residual, all_reduce, dtype)
 
         blocks = None
         # The kernel applies the gate to its own sums, with nothing added to them.
-        if can_fuse and not (gated and (bias is not None or all_reduce)):
+        if can_fuse and dtype is None and not (gated and (bias is not None or all_reduce)):
             shape = Shape(rows, inputs, outputs, halves=2 if gated else 1)
             # The kernel scales x before it divides by the norm, which could overflow a float16.
             may_fuse_norm = norm is not None and x.dtype == jnp.bfloat16
@@ -151,7 +151,7 @@ class Backend:
         assert dtype is None
         if norm is not None:
             x = rms_norm(x, norm)
-        shrunk = shrink(x, factors.a, uses)
+        shrunk = self.shrink(x, factors.a, uses)
         rows, inputs = x.shape
         is_fusable = not (all_reduce or (gated and bias is not None))
         if self.kernel == "hopper" and rows > 1 and is_fusable:
@@ -162,6 +162,18 @@ class Backend:
                 return _product(x, weight, blocks, None, gated, bias, residual, (shrunk, factors.b))
         y = self._sum_of_products(x, weight, shrunk, factors.b)
         return finish(y, bias, gated, residual, all_reduce)
+
+    def shrink(self, x: jax.Array, a: jax.Array, uses: jax.Array) -> jax.Array:
+        """LoRA's first product [rows, columns], with zeros in the columns of other adapters."""
+        blocks = None
+        if self.kernel == "hopper" and len(x) > 1:
+            blocks = narrow_blocks(Shape(*x.shape, len(a)), self.multiprocessors)
+        if blocks is None:
+            return keep_own(xla.product(x, a), uses)
+        from jaxserve.ops.linear.product import split_sums
+
+        total = sum(split_sums(x, a[None], blocks).astype(jnp.float32))
+        return keep_own(jnp.asarray(total, x.dtype), uses)
 
     def route(
         self, logits: jax.Array, top_k: int, normalize: bool, replayed: jax.Array | None = None
@@ -265,6 +277,7 @@ def _matvec(
     gated: bool,
     residual: jax.Array | None,
     all_reduce: bool,
+    dtype: DTypeLike | None = None,
 ) -> jax.Array:
     from jaxserve.ops.linear.matvec import matvec
 
@@ -272,7 +285,7 @@ def _matvec(
     if all_reduce and addend is not None:
         # Only the first device adds it, so that the sum has it once.
         addend = jnp.where(shard_start(1) == 0, addend, 0)
-    y = matvec(x, weight, norm=norm, gated=gated, addend=addend)
+    y = matvec(x, weight, norm=norm, gated=gated, addend=addend, dtype=dtype)
     return sum_shards(y) if all_reduce else y
 
 

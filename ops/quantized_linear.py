@@ -13,7 +13,7 @@ from jaxserve.ops.backend import Backend, finish
 from jaxserve.ops.fp8 import xla
 from jaxserve.ops.fp8.blocks import can_take, choose_blocks
 from jaxserve.ops.fp8.quantized import FP8Weight, Quantized, dequantize, quantized
-from jaxserve.ops.linear.low_rank import Factors, shrink
+from jaxserve.ops.linear.low_rank import Factors
 from jaxserve.ops.linear.xla import product as plain_product
 from jaxserve.ops.norm import Norm
 
@@ -80,7 +80,7 @@ def quantized_linear(
     if adapters is not None:
         factors, uses = adapters
         rounded = dequantize(operand, x.dtype)[:rows, : problem.inputs]
-        update = plain_product(shrink(rounded, factors.a, uses), factors.b)
+        update = plain_product(backend.shrink(rounded, factors.a, uses), factors.b)
     sums = hopper.linear(operand, weight, blocks, rows, x.dtype, residual=update)
     assert not isinstance(sums, Quantized)
     return finish(sums, bias, gated, residual, all_reduce)

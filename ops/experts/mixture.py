@@ -1,5 +1,8 @@
 """A layer's experts: the rows are sorted by expert, multiplied in tiles, and summed by token."""
 
+from collections.abc import Callable
+from functools import partial, reduce
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -8,10 +11,11 @@ from jaxserve.ops.collectives import sum_shards
 from jaxserve.ops.exact.xla import ROWS
 from jaxserve.ops.experts import exact as exact_experts
 from jaxserve.ops.experts import xla
-from jaxserve.ops.experts.routing import Routing, lay_out, most_tiles
+from jaxserve.ops.experts.routing import Routing, Tiles, lay_out, most_tiles
 from jaxserve.ops.fp8.blocks import can_take
 from jaxserve.ops.fp8.quantized import FP8Weight, quantized
 from jaxserve.ops.fp8.xla import rounded_input, rounded_weight
+from jaxserve.ops.linear.blocks import SLAB, Shape, expert_blocks
 
 Stack = jax.Array | FP8Weight  # [experts, halves, outputs, inputs]
 
@@ -26,46 +30,65 @@ def mix(
     routing: Routing,
 ) -> jax.Array:
     """See `Backend.experts`."""
+    count, _, inner, hidden = gate_up.shape
+    height = xla.tile_height(routing.experts.size, count)
     if kernel == "hopper" and can_take(gate_up) and can_take(down):
-        results = _in_fp8(multiprocessors, x, gate_up, down, routing.experts)
+        tiles = lay_out(routing.experts, count, max(_kernel_height(height), SLAB))
+        y = _in_fp8(multiprocessors, x, gate_up, down, tiles)
+    elif _is_fused(kernel, inner, hidden, x.dtype):
+        tiles = lay_out(routing.experts, count, _kernel_height(height))
+        product = partial(_kernel_product, multiprocessors, tiles)
+        y = _in_floats(product, exact, x, gate_up, down, tiles)
     else:
-        results = _in_floats(kernel, exact, x, gate_up, down, routing.experts)
+        tiles = lay_out(routing.experts, count, ROWS if exact else height)
+        product = partial((exact_experts if exact else xla).grouped_product, owners=tiles.owners)
+        y = _in_floats(product, exact, x, gate_up, down, tiles)
+
+    # Otherwise XLA works out each share anew for every feature. `lay_out` does the same for rows.
+    shares = jax.lax.optimization_barrier(routing.shares)
     if exact:
-        return exact_experts.weighted_sum(results, routing.shares)
-    total = (results * routing.shares[:, :, None]).sum(axis=1)
+        return exact_experts.weighted_sum(y[tiles.rows], shares)
+    terms = (_rows_of(y, tiles.rows[:, k]) * shares[:, k, None] for k in range(shares.shape[1]))
+    total = reduce(jnp.add, terms)
     return sum_shards(total.astype(x.dtype))
 
 
 def _in_fp8(
-    multiprocessors: int, x: jax.Array, gate_up: FP8Weight, down: FP8Weight, experts: jax.Array
-) -> jax.Array:  # [tokens, top_k, hidden]
+    multiprocessors: int, x: jax.Array, gate_up: FP8Weight, down: FP8Weight, tiles: Tiles
+) -> jax.Array:  # [tiles * height, hidden]
     from jaxserve.ops.fp8 import hopper
 
-    count = gate_up.shape[0]
-    tiles = lay_out(experts, count, _kernel_height(xla.tile_height(experts.size, count)))
     weights = quantized(gate_up), quantized(down)
-    return hopper.experts(multiprocessors, x, *weights, tiles.sources, tiles.owners)[tiles.rows]
+    return hopper.experts(multiprocessors, x, *weights, tiles.sources, tiles.owners, tiles.used)
 
 
 def _in_floats(
-    kernel: str, exact: bool, x: jax.Array, gate_up: Stack, down: Stack, experts: jax.Array
-) -> jax.Array:  # [tokens, top_k, hidden]
-    count, _, inner, hidden = gate_up.shape
-    product = xla.grouped_product
-    height = xla.tile_height(experts.size, count)
-    if _is_fused(kernel, inner, hidden, x.dtype):
-        from jaxserve.ops.experts import hopper
-
-        product = hopper.grouped_product
-        height = _kernel_height(height)
-    elif exact:
-        product = exact_experts.grouped_product
-        height = ROWS
-    tiles = lay_out(experts, count, height)
+    product: Callable[[jax.Array, jax.Array], jax.Array],
+    exact: bool,
+    x: jax.Array,
+    gate_up: Stack,
+    down: Stack,
+    tiles: Tiles,
+) -> jax.Array:  # [tiles * height, hidden]
     y, weight = _operands(x, gate_up, exact, is_normed=True)
-    y = product(y[tiles.sources], weight, tiles.owners)
-    y = product(*_operands(y, down, exact, is_normed=False), tiles.owners)
-    return y[tiles.rows]
+    y = product(_rows_of(y, tiles.sources), weight)
+    return product(*_operands(y, down, exact, is_normed=False))
+
+
+def _kernel_product(
+    multiprocessors: int, tiles: Tiles, x: jax.Array, weight: jax.Array
+) -> jax.Array:
+    from jaxserve.ops.linear.product import grouped_product
+
+    _, halves, outputs, inputs = weight.shape
+    count = len(tiles.owners)
+    tile = Shape(len(x) // count, inputs, outputs, halves)
+    blocks = expert_blocks(tile, count, multiprocessors)
+    return grouped_product(x, weight, tiles.owners, tiles.used, blocks)
+
+
+def _rows_of(x: jax.Array, rows: jax.Array) -> jax.Array:
+    return x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _operands(
@@ -82,7 +105,7 @@ def workspace(
     """See `Backend.experts_workspace`."""
     height = xla.tile_height(choices, count)
     if _is_fused(kernel, inner, hidden, dtype):
-        height = _kernel_height(height)
+        height = max(_kernel_height(height), SLAB)  # as in FP8
         per_tile = height * (2 * hidden + inner)
     else:
         per_tile = height * (2 * hidden + 3 * inner) + 2 * inner * hidden
@@ -95,5 +118,5 @@ def _is_fused(kernel: str, inner: int, hidden: int, dtype: DTypeLike) -> bool:
 
 
 def _kernel_height(average: int) -> int:
-    """The tensor cores take rows 64 at a time. A taller tile reads a busy expert less often."""
-    return 64 if average <= 64 else 128
+    """Room for twice the average. A second tile reads its expert again, and padding is copied."""
+    return next((height for height in (16, 32, 64) if height >= 2 * average), 128)

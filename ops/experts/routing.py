@@ -3,6 +3,7 @@
 There is room for the worst routing, so no token is dropped and no routing changes a shape.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ class Tiles(NamedTuple):
     owners: jax.Array  # [tiles]: each one's expert, or the count of experts if it is unused
     sources: jax.Array  # [tiles * height]: each row's token. Padding has token 0.
     rows: jax.Array  # [tokens, top_k]: the row of each of a token's choices
+    used: jax.Array  # [1]: the tiles that have an expert, which come first
 
 
 def route(
@@ -26,12 +28,15 @@ def route(
     normalize: bool,  # whether a token's shares add up to one
     replayed: jax.Array | None = None,  # [tokens, top_k]: experts to use, where not negative
 ) -> Routing:
-    _, experts = jax.lax.top_k(logits, top_k)
+    chosen, experts = jax.lax.top_k(logits, top_k)
     if replayed is not None:
         experts = jnp.where(replayed < 0, experts, replayed)
-    chosen = jnp.take_along_axis(logits, experts, axis=1)
-    total = jax.nn.logsumexp(chosen if normalize else logits, axis=1, keepdims=True)
-    return Routing(experts, jnp.exp(chosen - total))
+        chosen = jnp.take_along_axis(logits, experts, axis=1)
+    if not normalize:
+        return Routing(experts, jnp.exp(chosen - jax.nn.logsumexp(logits, axis=1, keepdims=True)))
+    # Column by column, since each reduction would be a kernel.
+    weights = jnp.exp(chosen - functools.reduce(jnp.maximum, chosen.T)[:, None])
+    return Routing(experts, weights / functools.reduce(jnp.add, weights.T)[:, None])
 
 
 def most_tiles(choices: int, count: int, height: int) -> int:
@@ -42,6 +47,9 @@ def most_tiles(choices: int, count: int, height: int) -> int:
 def lay_out(experts: jax.Array, count: int, height: int) -> Tiles:
     """Tiles of `height` rows, for the choices [tokens, top_k] among `count` experts."""
     tiles = most_tiles(experts.size, count, height)
+    if len(experts) == 1:  # Each choice has a tile to itself.
+        rows = jnp.int32([range(0, tiles * height, height)])
+        return Tiles(experts[0], jnp.zeros(tiles * height, jnp.int32), rows, jnp.int32([tiles]))
     is_chosen = (experts[:, :, None] == jnp.arange(count)).any(axis=1)
     so_far = jnp.cumsum(is_chosen, axis=0, dtype=jnp.int32)  # [tokens, count]
     needed = (so_far[-1] + height - 1) // height
@@ -52,5 +60,6 @@ def lay_out(experts: jax.Array, count: int, height: int) -> Tiles:
     return Tiles(
         owners=(jnp.arange(tiles)[:, None] >= ends).sum(axis=1, dtype=jnp.int32),
         sources=jnp.zeros(tiles * height, jnp.int32).at[rows].set(tokens),
-        rows=rows,
+        rows=jax.lax.optimization_barrier(rows),
+        used=ends[-1:],
     )

@@ -67,9 +67,9 @@ def experts(
     down: Quantized,  # [experts, 1, hidden, inner]
     sources: jax.Array,  # [tiles * height]: each row's token
     owners: jax.Array,  # [tiles]
+    used: jax.Array,  # [1]: the tiles that have an expert, which come first
 ) -> jax.Array:  # [tiles * height, hidden]; the rows of unused tiles are not written
     rows = len(sources)
-    used = (owners < gate_up.shape[0]).sum(dtype=jnp.int32, keepdims=True)
 
     def grouped(y: Quantized, weight: Quantized, wants_fp8: bool) -> jax.Array | Quantized:
         problem = problem_of(y, weight, rows, wants_fp8)

@@ -20,8 +20,10 @@ MANY_ROWS = 512  # With more, cuBLAS is as fast at every product that has no gat
 SLOW_LONG_PRODUCTS = (192, 256)
 SLOW_SHORT_PRODUCTS = (192,)
 SPLITS = 4
+SHORTEST_SPLIT = 512  # inputs
 PRODUCTS_A_CYCLE = 2048  # that a multiprocessor's tensor cores add up
-FETCHED_A_CYCLE = 16  # numbers that it gets from the L2 cache, while all the others do too
+FETCHED_A_CYCLE = 21  # numbers that it gets from the L2 cache, while all the others do too
+MOVED_A_CYCLE = 64  # numbers that go into or out of its shared memory
 
 
 class Shape(NamedTuple):
@@ -43,14 +45,24 @@ class Blocks:
     stages: int
     pitch: int  # rows of x from one stage to the next; with fewer than a block's, they overlap
     teams: int  # clusters of thread blocks, which share out the blocks
-    sharers: int = 1  # thread blocks in a team, which each fetch a part of x for all
+    shared: str = ""  # "x" or "weight", if a team is a pair that fetches half of that each
     splits: int = 1  # ranges of the inputs that are summed apart
     fuses_norm: bool = False
     always_fuses_addends: bool = False  # if not, XLA adds them to tall blocks
+    tile: int = 0  # rows that have one expert, in a grouped product. A block takes one tile.
 
     @property
     def rows(self) -> int:
         return self.workers * self.height
+
+    @property
+    def stride(self) -> int:
+        """Rows from one block to the next."""
+        return self.tile or self.rows
+
+    def counts(self, rows: int, outputs: int) -> tuple[int, int]:
+        """The teams' blocks down the result, and across it."""
+        return _counts(rows, outputs, self.stride, self.columns, self.shared)
 
     @property
     def fuses_addends(self) -> bool:
@@ -91,28 +103,59 @@ def choose_exact_blocks(shape: Shape, multiprocessors: int) -> Blocks:
     return replace(blocks, always_fuses_addends=True)
 
 
-def _unsplit(shape: Shape, multiprocessors: int) -> Blocks:
-    """The blocks that should take the fewest cycles. These rates are estimates, not timings."""
+def expert_blocks(tile: Shape, tiles: int, multiprocessors: int) -> Blocks:
+    """For so many tiles of that shape, each with its own weight. Wide blocks read x least often."""
+    widest = (256 if tile.rows > SLAB else 128) // tile.halves
+    to_fill = _round_up(_cdiv(tiles * tile.outputs, multiprocessors), 16)
+    columns = min(widest, to_fill, tile.outputs)
+    blocks = _fit(tile, multiprocessors, _round_up(tile.rows, SLAB), columns)
+    teams = min(tiles * _cdiv(tile.outputs, columns), multiprocessors)
+    return replace(blocks, teams=teams, tile=tile.rows)
 
-    def cycles(size: tuple[int, int, int]) -> float:
-        rows, columns, sharers = size
-        count = _cdiv(shape.rows, rows) * _cdiv(shape.outputs, sharers * columns)
-        multiplying = rows * columns / PRODUCTS_A_CYCLE
-        fetching = (rows / sharers + columns) / FETCHED_A_CYCLE
+
+def narrow_blocks(shape: Shape, multiprocessors: int) -> Blocks | None:
+    """For a few outputs, as LoRA's first product has. Only splitting the inputs fills the card."""
+    if shape.rows > MANY_ROWS or shape.inputs % 64 or shape.outputs % 64:
+        return None
+    count = _cdiv(shape.rows, SLAB) * shape.outputs // 64
+    splits = max(1, min(multiprocessors // count, shape.inputs // SHORTEST_SPLIT))
+    return _fit(shape, multiprocessors, SLAB, 64, splits=splits)
+
+
+def _unsplit(shape: Shape, multiprocessors: int) -> Blocks:
+    """The blocks that should take the fewest cycles."""
+
+    def cycles(size: tuple[int, int, str]) -> float:
+        rows, columns, shared = size
+        down, across = _counts(shape.rows, shape.outputs, *size)
+        moved = rows // SLAB * (SLAB + columns) + rows + columns
+        multiplying = max(rows * columns / PRODUCTS_A_CYCLE, moved / MOVED_A_CYCLE)
+        fetched = rows / (2 if shared == "x" else 1) + columns / (2 if shared == "weight" else 1)
+        fetching = fetched / FETCHED_A_CYCLE
         # The two overlap, but not wholly.
         one_input = max(multiplying, fetching) + 0.1 * min(multiplying, fetching)
-        return _cdiv(count, multiprocessors // sharers) * one_input
+        return _cdiv(down * across, _teams(multiprocessors, shared)) * one_input
 
     sizes = [
-        (rows, columns, sharers)
+        (rows, columns, shared)
         for rows in (SLAB, 2 * SLAB, 3 * SLAB, 4 * SLAB)
         for columns in range(16, min(WIDEST, shape.outputs) + 1, 8)
-        for sharers in ((1, 2) if rows <= shape.rows else (1,))
+        for shared in (("", "x", "weight") if rows <= shape.rows else ("",))
+        if shared != "weight" or columns % 16 == 0  # Each of a pair fetches whole tiles of eight.
         if _staging_bytes(shape, rows, columns) + 3 * 128 * (rows + columns) <= SHARED_BYTES
     ]
-    rows, columns, sharers = min(sizes, key=cycles)
+    rows, columns, shared = min(sizes, key=cycles)
     depth = 64 if rows > 2 * SLAB else 128
-    return _fit(shape, multiprocessors, rows, columns, depth, sharers=sharers)
+    return _fit(shape, multiprocessors, rows, columns, depth, shared=shared)
+
+
+def _counts(rows: int, outputs: int, stride: int, columns: int, shared: str) -> tuple[int, int]:
+    down = _cdiv(rows, stride * (2 if shared == "weight" else 1))
+    return down, _cdiv(outputs, columns * (2 if shared == "x" else 1))
+
+
+def _teams(multiprocessors: int, shared: str) -> int:
+    return multiprocessors // (2 if shared else 1)
 
 
 def _staging_bytes(shape: Shape, rows: int, columns: int) -> int:
@@ -142,15 +185,16 @@ def _for_gate(shape: Shape, multiprocessors: int) -> Blocks:
         return _fit(shape, multiprocessors, _round_up(shape.rows, SLAB), columns)
     rows = 3 * SLAB if 256 < shape.rows <= 384 else 4 * SLAB
     # With one block of rows, x is small and sharing it only makes the thread blocks wait.
-    sharers = 2 if shape.rows > 256 else 1
+    shared = "x" if shape.rows > 256 else ""
 
     def cost(columns: int) -> float:
-        count = _cdiv(shape.rows, rows) * _cdiv(shape.outputs, sharers * columns)
-        return _cdiv(count, multiprocessors // sharers) * columns * (1 if columns == 64 else 1.03)
+        down, across = _counts(shape.rows, shape.outputs, rows, columns, shared)
+        turns = _cdiv(down * across, _teams(multiprocessors, shared))
+        return turns * columns * (1 if columns == 64 else 1.03)
 
     # The width that leaves the fewest multiprocessors idle in the last turn.
     columns = min((64, 72), key=cost)
-    return _fit(shape, multiprocessors, rows, columns, depth=64, sharers=sharers)
+    return _fit(shape, multiprocessors, rows, columns, depth=64, shared=shared)
 
 
 def _split_inputs(shape: Shape, multiprocessors: int) -> Blocks | None:
@@ -190,7 +234,7 @@ def _fit(
     columns: int,
     depth: int = 128,  # at most
     *,
-    sharers: int = 1,
+    shared: str = "",
     splits: int = 1,
     fuses_norm: bool = False,
 ) -> Blocks:
@@ -215,12 +259,10 @@ def _fit(
         if stages_in_room(depth) < wanted < shape.inputs // depth:
             pitch = _round_up(shape.rows, 8)
     stages = min(stages_in_room(depth, pitch), wanted)
-    count = splits * _cdiv(shape.rows, rows) * _cdiv(shape.outputs, sharers * columns)
-    teams = min(count, multiprocessors // sharers)
+    down, across = _counts(shape.rows, shape.outputs, rows, columns, shared)
+    teams = min(splits * down * across, _teams(multiprocessors, shared))
     fuses_norm = fuses_norm and depth >= 128
-    return Blocks(
-        workers, height, columns, depth, stages, pitch, teams, sharers, splits, fuses_norm
-    )
+    return Blocks(workers, height, columns, depth, stages, pitch, teams, shared, splits, fuses_norm)
 
 
 def _cdiv(x: int, y: int) -> int:

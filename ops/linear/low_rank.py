@@ -11,8 +11,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxserve.ops.linear import xla
-
 
 class Factors(NamedTuple):
     """Each adapter has an equal run of the columns."""
@@ -21,10 +19,9 @@ class Factors(NamedTuple):
     b: jax.Array  # [..., columns], with the outputs laid out as in the weight
 
 
-def shrink(
-    x: jax.Array,  # [rows, inputs]
-    a: jax.Array,
+def keep_own(
+    shrunk: jax.Array,  # [rows, columns]: x @ a.T
     uses: jax.Array,  # [rows, adapters] bool
-) -> jax.Array:  # [rows, columns], with zeros in the columns of other adapters
-    is_own = jnp.repeat(uses, len(a) // uses.shape[1], axis=1)
-    return jnp.where(is_own, xla.product(x, a), 0)
+) -> jax.Array:
+    is_own = jnp.repeat(uses, shrunk.shape[1] // uses.shape[1], axis=1)
+    return jnp.where(is_own, shrunk, 0)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from jaxserve.ops.mosaic import WARPS, load, row_for_each_warp, spread, store
 from jaxserve.ops.norm import Norm
@@ -28,6 +29,7 @@ def matvec(
     norm: Norm | None = None,  # of x
     gated: bool = False,  # gives silu(gate) * up
     addend: jax.Array | None = None,  # one for each output
+    dtype: DTypeLike | None = None,  # of the result, if not that of x
 ) -> jax.Array:  # [1, outputs]
     width = x.shape[1]
     halves = 2 if gated else 1
@@ -38,7 +40,7 @@ def matvec(
     column = matrix.reduce(1)
     inputs = {"x": x.ravel(), "weight": weight.reshape(halves, outputs, width)}
     if norm is not None:
-        inputs["scale"] = norm.scale
+        inputs["scale"] = norm.weight
     if addend is not None:
         inputs["addend"] = addend.ravel()
 
@@ -53,12 +55,16 @@ def matvec(
         def read(name: str, index: Any, layout: Any) -> jax.Array:
             return load(refs[name].at[index], layout).astype(jnp.float32)
 
+        def read_scale(span: Any, norm: Norm) -> jax.Array:
+            weight = read("scale", span, row)
+            return weight + norm.offset if norm.offset else weight
+
         def add_chunks(first: Any, count: int, sums: list[jax.Array]) -> list[jax.Array]:
             spans = [pl.ds((first + i) * chunk, chunk) for i in range(count)]
             weights = [[read("weight", (h, own, s), matrix) for h in range(halves)] for s in spans]
             for span, parts in zip(spans, weights, strict=True):
                 plain = read("x", span, row)
-                scaled = for_each_warp(plain * read("scale", span, row) if norm else plain)
+                scaled = for_each_warp(plain * read_scale(span, norm) if norm else plain)
                 terms = [part * scaled for part in parts]
                 if norm:
                     terms.append(for_each_warp(plain * plain))
@@ -86,7 +92,7 @@ def matvec(
 
     return plgpu.kernel(
         matvec,
-        out_type=jax.ShapeDtypeStruct((outputs,), x.dtype),
+        out_type=jax.ShapeDtypeStruct((outputs,), x.dtype if dtype is None else dtype),
         grid=(outputs // WARPS,),
         grid_names=("block",),
         compiler_params=plgpu.CompilerParams(

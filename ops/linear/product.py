@@ -3,11 +3,13 @@
 The result is cut into blocks (`blocks.py`). In a thread block, one warpgroup fetches x and the
 weight into a ring of stages in shared memory, and the others, the workers, multiply them.
 LoRA's second product is a few more steps of the same ring, from another pair of arrays.
+For a mixture of experts, each block of rows has a weight of its own.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -36,13 +38,15 @@ class _Arrays(NamedTuple):
     """The kernel's arrays in device memory."""
 
     x: Any  # [rows, inputs]
-    weight: Any  # [halves, outputs, inputs]
+    weight: Any  # [halves, outputs, inputs]; with `owners`, that for each expert
     out: Any  # [splits, rows, outputs]
     scale: Any = None  # [inputs]
     bias: Any = None  # [outputs]
     residual: Any = None  # [rows, outputs]
     extra_x: Any = None  # [rows, extra inputs]
     extra_weight: Any = None  # [halves, outputs, extra inputs]
+    owners: Any = None  # [tiles]: each one's expert
+    used: Any = None  # [1]: the tiles that have an expert, which come first
 
 
 class _Shared(NamedTuple):
@@ -76,10 +80,14 @@ def product(
         x = rms_norm(x, norm)
         norm = None
     dtype = jnp.dtype(x.dtype if dtype is None else dtype)
+    operands = {"x": _padded(x), "weight": weight, "scale": None if norm is None else norm.weight}
+    if extra is not None:
+        operands |= {"extra_x": _padded(extra[0]), "extra_weight": extra[1]}
     if blocks.fuses_addends:
-        return _run(x, weight, blocks, norm, bias, residual, extra, dtype)[0]
+        operands |= {"bias": bias, "residual": residual}
+        return _run(operands, blocks, len(x), dtype, norm)[0]
 
-    terms = list(_run(x, weight, blocks, norm, None, None, extra, dtype))
+    terms = list(_run(operands, blocks, len(x), dtype, norm))
     terms += [addend for addend in (bias, residual) if addend is not None]
     if len(terms) == 1:
         return terms[0]
@@ -88,36 +96,38 @@ def product(
     return lax.optimization_barrier(total.astype(dtype))
 
 
-def _run(
-    x: jax.Array,
-    weight: jax.Array,
+def grouped_product(
+    x: jax.Array,  # [tiles * blocks.tile, inputs]
+    weight: jax.Array,  # [experts, halves, outputs, inputs]; two halves give silu(gate) * up
+    owners: jax.Array,
+    used: jax.Array,
     blocks: Blocks,
-    norm: Norm | None,
-    bias: jax.Array | None,
-    residual: jax.Array | None,
-    extra: tuple[jax.Array, jax.Array] | None,
-    dtype: Any,
+) -> jax.Array:  # [tiles * blocks.tile, outputs]; the rows of unused tiles are not written
+    """Reads only the experts in use."""
+    operands = {"x": x, "weight": weight, "owners": owners, "used": used}
+    return _run(operands, blocks, len(x), x.dtype)[0]
+
+
+def split_sums(x: jax.Array, weight: jax.Array, blocks: Blocks) -> jax.Array:
+    """[splits, rows, outputs], for a caller that adds them up with other work."""
+    padded = _padded(x)
+    return _run({"x": padded, "weight": weight}, blocks, len(padded), x.dtype)[:, : len(x)]
+
+
+def _run(
+    given: Mapping[str, Any], blocks: Blocks, rows: int, dtype: Any, norm: Norm | None = None
 ) -> jax.Array:  # [splits, rows, outputs]
-    rows = len(x)
-    outputs = weight.shape[1]
-    given = {
-        "x": _padded(x),
-        "weight": weight,
-        "scale": None if norm is None else norm.scale,
-        "bias": bias,
-        "residual": residual,
-        "extra_x": None if extra is None else _padded(extra[0]),
-        "extra_weight": None if extra is None else extra[1],
-    }
+    """`given` has fields of `_Arrays`."""
     operands = {name: array for name, array in given.items() if array is not None}
+    outputs = operands["weight"].shape[-2]
 
     def linear(*refs: Any, **scratch: Any) -> None:
         arrays = _Arrays(**dict(zip([*operands, "out"], refs, strict=True)))
-        _ThreadBlock(blocks, arrays, _Shared(**scratch), norm.eps if norm else 0).run()
+        _ThreadBlock(blocks, arrays, _Shared(**scratch), norm).run()
 
     cluster: dict[str, Any] = {}
-    if blocks.sharers > 1:
-        cluster = {"cluster": (blocks.sharers,), "cluster_names": ("member",)}
+    if blocks.shared:
+        cluster = {"cluster": (2,), "cluster_names": ("member",)}
     return plgpu.kernel(
         linear,
         out_type=jax.ShapeDtypeStruct((blocks.splits, rows, outputs), dtype),
@@ -145,7 +155,7 @@ def _scratch_types(
     blocks: Blocks, rows: int, operands: dict[str, jax.Array], result: Any
 ) -> dict[str, Any]:
     dtype = operands["x"].dtype
-    halves = len(operands["weight"])
+    halves = operands["weight"].shape[-3]
     stages = blocks.stages
     columns = blocks.columns
     workers = blocks.workers
@@ -153,7 +163,7 @@ def _scratch_types(
     for_result = (plgpu.TilingTransform((8, 128 // result.itemsize)), plgpu.SwizzleTransform(128))
     if_aligned = for_result if _is_swizzled(rows, columns) else ()
     cluster_barrier = functools.partial(plgpu.ClusterBarrier, collective_axes=("member",))
-    stage_barrier = cluster_barrier if blocks.sharers > 1 else plgpu.Barrier
+    stage_barrier = cluster_barrier if blocks.shared else plgpu.Barrier
     # A slab may reach into the next stages' rows of x. Those rows of the result are never stored.
     x_rows = (stages - 1) * blocks.pitch + blocks.rows
     copies = 1 + halves + ("scale" in operands)
@@ -189,40 +199,40 @@ class _ThreadBlock:
     blocks: Blocks
     arrays: _Arrays
     shared: _Shared
-    eps: float
+    norm: Norm | None  # for its constants
 
     def __post_init__(self) -> None:
         blocks = self.blocks
         _, rows, outputs = self.arrays.out.shape
-        self.halves, _, self.inputs = self.arrays.weight.shape
+        self.halves, _, self.inputs = self.arrays.weight.shape[-3:]
         self.own_steps = pl.cdiv(self.inputs, blocks.depth * blocks.splits)
         extra_inputs = 0 if self.arrays.extra_x is None else self.arrays.extra_x.shape[1]
         self.steps = self.own_steps + pl.cdiv(extra_inputs, blocks.depth)
-        self.down = pl.cdiv(rows, blocks.rows)
-        self.across = pl.cdiv(outputs, blocks.columns * blocks.sharers)
+        self.down, self.across = blocks.counts(rows, outputs)
         self.team = lax.axis_index("team")
         self.role = lax.axis_index("role")
-        self.member = lax.axis_index("member") if blocks.sharers > 1 else 0
 
     def run(self) -> None:
         blocks = self.blocks
-        count = blocks.splits * self.down * self.across
+        down = self.arrays.used[0] if blocks.tile else self.down
+        count = blocks.splits * down * self.across
         turns = lax.div(count - self.team + (blocks.teams - 1), blocks.teams)
-        is_tall = blocks.height > SLAB
+        is_wide = blocks.workers == 2 and self.halves * blocks.columns > 192
+        moves_registers = blocks.height > SLAB or is_wide
 
         @pl.when(self.role == blocks.workers)
         def _fetcher() -> None:
-            if is_tall:
+            if moves_registers:
                 plgpu.set_max_registers(40, action="decrease")
             pl.loop(0, turns)(self.fetch)
-            if blocks.sharers > 1:
+            if blocks.shared:
                 # A thread block must outlive its partner's last signals to it.
                 used = lax.min(turns * self.steps, blocks.stages)
                 pl.loop(0, used)(lambda stage: plgpu.barrier_wait(self.shared.emptied.at[stage]))
 
         @pl.when(self.role < blocks.workers)
         def _worker() -> None:
-            if is_tall:
+            if moves_registers:
                 plgpu.set_max_registers(232, action="increase")
             pl.loop(0, turns)(self.work)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -230,13 +240,18 @@ class _ThreadBlock:
     def corner(self, turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The split, first row and first column of this turn's block."""
         blocks = self.blocks
-        band = max(size for size in range(1, BAND + 1) if self.down % size == 0)
+        bands = [1] if blocks.tile else range(1, BAND + 1)
+        band = max(size for size in bands if self.down % size == 0)
         block = turn * blocks.teams + self.team
         split = lax.rem(block, blocks.splits)
         block = lax.div(block, blocks.splits)
         row = lax.div(block, band * self.across) * band + lax.rem(block, band)
-        column = lax.rem(lax.div(block, band), self.across) * blocks.sharers + self.member
-        return split, row * blocks.rows, column * blocks.columns
+        column = lax.rem(lax.div(block, band), self.across)
+        if blocks.shared == "x":
+            column = 2 * column + lax.axis_index("member")
+        if blocks.shared == "weight":
+            row = 2 * row + lax.axis_index("member")
+        return split, row * blocks.stride, column * blocks.columns
 
     def fetch(self, turn: jax.Array) -> None:
         """The copy engine gives zeros for whatever lies past an edge."""
@@ -244,12 +259,15 @@ class _ThreadBlock:
         arrays = self.arrays
         shared = self.shared
         split, row, column = self.corner(turn)
-        shares_x: dict[str, Any] = {"collective_axes": "member"} if blocks.sharers > 1 else {}
-        height = min(blocks.rows, arrays.x.shape[0])
+        axes = {blocks.shared: "member"}
+        height = min(blocks.stride, arrays.x.shape[0])
+        own_weight = arrays.weight
+        if blocks.tile:
+            own_weight = own_weight.at[arrays.owners[lax.div(row, blocks.tile)]]
 
         def fetch_step(step: jax.Array, is_extra: bool = False) -> None:
             x = arrays.extra_x if is_extra else arrays.x
-            weight = arrays.extra_weight if is_extra else arrays.weight
+            weight = arrays.extra_weight if is_extra else own_weight
             count = turn * self.steps + step
             stage = lax.rem(count, blocks.stages)
             index = step - self.own_steps if is_extra else split * self.steps + step
@@ -259,10 +277,10 @@ class _ThreadBlock:
             for half in range(self.halves):
                 source = weight.at[half, pl.ds(column, blocks.columns), span]
                 target = shared.weights.at[stage, pl.ds(half * blocks.columns, blocks.columns)]
-                plgpu.copy_gmem_to_smem(source, target, filled)
+                plgpu.copy_gmem_to_smem(source, target, filled, collective_axes=axes.get("weight"))
             source = x.at[pl.ds(row, height), span]
             target = shared.xs.at[pl.ds(stage * blocks.pitch, height)]
-            plgpu.copy_gmem_to_smem(source, target, filled, **shares_x)
+            plgpu.copy_gmem_to_smem(source, target, filled, collective_axes=axes.get("x"))
             if arrays.scale is not None:
                 plgpu.copy_gmem_to_smem(arrays.scale.at[span], shared.scales.at[stage], filled)
 
@@ -278,10 +296,11 @@ class _ThreadBlock:
         self.fetch_addends(row, columns)
         accumulator = plgpu.ACC((blocks.height, self.halves * blocks.columns), jnp.float32)
         sums = pl.run_scoped(functools.partial(self.multiply, turn * self.steps), accumulator)
+        stored = min(SLAB, blocks.stride)
         for start in range(0, blocks.height, SLAB):
             if start and self.shared.addend_ready is not None:
                 self.fetch_addends(row + start, columns)
-            target = self.arrays.out.at[split, pl.ds(row + start, SLAB), columns]
+            target = self.arrays.out.at[split, pl.ds(row + start, stored), columns]
             self.finish(sums[start : start + SLAB], target)
 
     def multiply(self, first: jax.Array, accumulator: Any) -> jax.Array:
@@ -297,7 +316,7 @@ class _ThreadBlock:
             x = shared.xs.at[pl.ds(stage * blocks.pitch + self.role * blocks.height, blocks.height)]
             plgpu.barrier_wait(shared.filled.at[stage])
             if squares is not None:
-                squares = _scale_in_place(x.at[: len(squares)], shared.scales.at[stage], squares)
+                squares = self.scale_in_place(x.at[: len(squares)], stage, squares)
             plgpu.wgmma(accumulator, x, shared.weights.at[stage].transpose((1, 0)))
             if blocks.workers > 1:
                 # The other workers keep the tensor cores busy, so the stage can go back at once.
@@ -320,11 +339,30 @@ class _ThreadBlock:
             release(first + self.steps - 1)
         return sums if factors is None else sums * spread(factors, sums.shape, 0, MATRIX)
 
+    def scale_in_place(self, x: Any, stage: jax.Array, squares: jax.Array) -> jax.Array:
+        """Multiplies x [rows, depth] by the norm's scale, and adds to its squares [rows, 128]."""
+        assert self.norm is not None
+        for start in range(0, x.shape[1], 128):
+            span = pl.ds(start, 128)
+            strip = load(x.at[:, span], STRIP)
+            wide = strip.astype(jnp.float32)
+            scale = load(self.shared.scales.at[stage, span], STRIP.reduce(0))
+            if self.norm.offset:
+                scale = scale.astype(jnp.float32) + self.norm.offset
+                scaled = (wide * spread(scale, strip.shape, 1, STRIP)).astype(strip.dtype)
+            else:
+                scaled = strip * spread(scale, strip.shape, 1, STRIP)
+            store(x.at[:, span], scaled)
+            squares += wide * wide
+        plgpu.commit_smem()
+        return squares
+
     def norm_factors(self, squares: jax.Array) -> jax.Array:
         """The norm divides a whole row by one number, so the division can wait until the end."""
+        assert self.norm is not None
         factors = self.shared.factors.at[self.role]
         mean_squares = squares.sum(axis=1) * (1 / self.inputs)
-        store(factors.at[: len(squares)], lax.rsqrt(mean_squares + self.eps))
+        store(factors.at[: len(squares)], lax.rsqrt(mean_squares + self.norm.eps))
         plgpu.commit_smem()  # Other warps hold these rows' sums, and wait here for the store.
         return load(factors, COLUMN)
 
@@ -367,17 +405,4 @@ class _ThreadBlock:
             store(staging, result)  # Pallas refuses an assignment with bank conflicts.
         plgpu.commit_smem()
         # The copy engine leaves out whatever lies past an edge.
-        plgpu.copy_smem_to_gmem(staging, target)
-
-
-def _scale_in_place(x: Any, scale: Any, squares: jax.Array) -> jax.Array:
-    """Multiplies x [rows, depth] by scale [depth], and adds its squares to squares [rows, 128]."""
-    for start in range(0, x.shape[1], 128):
-        span = pl.ds(start, 128)
-        strip = load(x.at[:, span], STRIP)
-        factors = spread(load(scale.at[span], STRIP.reduce(0)), strip.shape, 1, STRIP)
-        store(x.at[:, span], strip * factors)
-        wide = strip.astype(jnp.float32)
-        squares += wide * wide
-    plgpu.commit_smem()
-    return squares
+        plgpu.copy_smem_to_gmem(staging.at[: target.shape[0]], target)

@@ -88,6 +88,13 @@ def test_tall_blocks_take_their_addends_without_a_race(capsys):
     assert "RACE DETECTED" not in capsys.readouterr().out
 
 
+@needs_interpreter
+def test_a_pair_that_shares_the_weight_gives_the_same_bits():
+    assert choose_exact_blocks(Shape(128, 128, 144), 2).shared == "weight"
+    with interpreted_in_order():
+        assert same_bits(Backend("hopper", 2, exact=True), "all", 128, 144, (64, 128))
+
+
 @on_hopper
 @pytest.mark.parametrize("use, inputs, outputs", QWEN_7B)
 def test_hopper_on_the_card(use, inputs, outputs):
@@ -146,7 +153,7 @@ def test_blocks_fit_the_card_and_never_split_a_sum(multiprocessors):
         staging = blocks.workers * SLAB * blocks.columns * shape.result_bytes
         assert 2 * stages + staging <= 225 * 1024 and blocks.stages >= 3
         assert blocks.splits == 1 and blocks.fuses_addends and not blocks.fuses_norm
-        assert blocks.teams * blocks.sharers <= multiprocessors
+        assert blocks.teams * (2 if blocks.shared else 1) <= multiprocessors
 
 
 def test_a_sum_of_fractions_is_right_in_any_order():

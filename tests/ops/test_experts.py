@@ -1,5 +1,7 @@
 """The experts' product against float64, in plain XLA and with the Hopper kernel."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,15 +28,21 @@ def choose(skew, tokens, count, top_k):
     return experts.astype(np.int32)
 
 
+def normal(rng, dtype, *shape, scale=1.0):
+    return (rng.standard_normal(shape, np.float32) * scale).astype(dtype)
+
+
+@functools.lru_cache(maxsize=1)
+def random_weights(count, hidden, inner, dtype):
+    rng = np.random.default_rng(2)
+    gate_up = normal(rng, dtype, count, 2, inner, hidden, scale=hidden**-0.5)
+    return gate_up, normal(rng, dtype, count, 1, hidden, inner, scale=inner**-0.5)
+
+
 def check(backend, skew, tokens, count, top_k, hidden, inner, dtype=jnp.bfloat16):
     rng = np.random.default_rng(1)
-
-    def normal(*shape, scale=1.0):
-        return (rng.standard_normal(shape, np.float32) * scale).astype(dtype)
-
-    x = normal(tokens, hidden)
-    gate_up = normal(count, 2, inner, hidden, scale=hidden**-0.5)
-    down = normal(count, 1, hidden, inner, scale=inner**-0.5)
+    x = normal(rng, dtype, tokens, hidden)
+    gate_up, down = map(np.copy, random_weights(count, hidden, inner, dtype))
     experts = choose(skew, tokens, count, top_k)
     shares = rng.random(experts.shape, np.float32) / top_k**0.5
     expected = np.zeros(x.shape)
@@ -65,12 +73,12 @@ def shapes(tokens, count, top_k, hidden, inner):
 @pytest.mark.parametrize(("tokens", "height"), [(1, 64), (37, 4)])
 def test_every_choice_has_a_row_in_a_tile_of_its_expert(skew, tokens, height):
     experts = choose(skew, tokens, count=9, top_k=2)
-    owners, sources, rows = map(
+    owners, sources, rows, used = map(
         np.asarray, jax.jit(lay_out, static_argnums=(1, 2))(experts, 9, height)
     )
     assert (owners[rows // height] == experts).all()
     assert (sources[rows] == np.arange(tokens)[:, None]).all()
-    assert set(np.flatnonzero(owners < 9)) == set((rows // height).ravel())
+    assert set(np.flatnonzero(owners < 9)) == set((rows // height).ravel()) == set(range(*used))
 
 
 @pytest.mark.parametrize("skew", SKEWS)
@@ -86,7 +94,12 @@ def test_the_kernel_lowers_and_other_widths_get_plain_xla():
 @needs_interpreter
 @pytest.mark.parametrize(
     ("skew", "tokens", "count", "hidden", "inner"),
-    [("random", 1, 4, 896, 64), ("same", 70, 5, 128, 192), ("lone", 150, 4, 128, 64)],
+    [
+        ("random", 1, 4, 896, 64),
+        ("lone", 20, 6, 128, 128),
+        ("same", 70, 5, 128, 192),
+        ("lone", 150, 4, 128, 64),
+    ],
 )
 def test_the_kernel_in_the_interpreter(skew, tokens, count, hidden, inner):
     with interpreted():
@@ -95,6 +108,6 @@ def test_the_kernel_in_the_interpreter(skew, tokens, count, hidden, inner):
 
 @on_hopper
 @pytest.mark.parametrize("skew", SKEWS)
-@pytest.mark.parametrize("tokens", [1, 256, 2048])
+@pytest.mark.parametrize("tokens", [1, 16, 256, 2048])
 def test_the_kernel_on_the_card(skew, tokens):
     check(HOPPER, skew, tokens, **QWEN3_30B)

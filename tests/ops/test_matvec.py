@@ -12,19 +12,19 @@ EPS = 4.0  # large enough to matter
 USES = [(True, False, True), (True, False, False), (True, True, False), (False, False, True)]
 
 
-def case(use, width, outputs, dtype):
+def case(use, width, outputs, dtype, offset=0):
     """A jitted call, its arguments, and the answer in float64."""
     (normed, gated, adds), rng = use, np.random.default_rng(width)
     x, scale, addend = (rng.standard_normal((1, n)).astype(dtype) for n in (width, width, outputs))
     weight = (rng.standard_normal((1 + gated, outputs, width)) * 4 / width**0.5).astype(dtype)
     wide = x.astype(float)
     if normed:
-        wide *= scale.astype(float) / np.sqrt(np.mean(wide**2) + EPS)
+        wide *= (scale.astype(float) + offset) / np.sqrt(np.mean(wide**2) + EPS)
     y = wide @ weight.astype(float).swapaxes(1, 2)
     want = (y[0] / (1 + np.exp(-y[0])) * y[1] if gated else y[0]) + adds * addend.astype(float)
 
     def call(x, weight, scale, addend):
-        norm = Norm(scale, EPS) if normed else None
+        norm = Norm(scale, EPS, offset) if normed else None
         return matvec(x, weight, norm, gated, addend if adds else None)
 
     return jax.jit(call), (x, weight, scale[0], addend), want
@@ -44,7 +44,7 @@ def test_lowers_for_cuda(use):
 @pytest.mark.parametrize("use", USES)
 def test_is_right_in_the_interpreter(use):
     with interpreted():
-        assert_is_right(*case(use, 576, 8, jnp.bfloat16))
+        assert_is_right(*case(use, 576, 8, jnp.bfloat16, offset=1))
 
 
 @on_hopper

@@ -26,6 +26,7 @@ class Case(NamedTuple):
     outputs: int
     dtype: Any = jnp.bfloat16
     lora: int = 0  # columns of all adapters
+    offset: int = 0  # of the norm
 
     def __str__(self):
         sizes = f"{self.rows}x{self.inputs}x{self.outputs}" + f"+{self.lora}" * bool(self.lora)
@@ -51,6 +52,7 @@ CASES = [
     Case("qkv", 64, 1536, 2048),
     Case("qkv", 512, 1536, 2048),
     Case("all", 2, 576, 960),
+    Case("gate", 16, 4096, 12288, offset=1),
     Case("all", 20, 128, 20000),
     Case("all", 96, 576, 576, jnp.float16),
     Case("gate", 16, 576, 1536, jnp.float16),
@@ -77,7 +79,7 @@ def uses(rows):
     return np.arange(rows)[:, None] % (ADAPTERS + 1) == np.arange(ADAPTERS)
 
 
-def linear(multiprocessors):
+def linear(multiprocessors, offset=0):
     def call(arrays):
         backend = Backend("hopper", multiprocessors)
         product = backend.linear
@@ -88,7 +90,7 @@ def linear(multiprocessors):
             arrays["x"],
             arrays["weight"],
             arrays.get("bias"),
-            norm=Norm(arrays["scale"], EPS) if "scale" in arrays else None,
+            norm=Norm(arrays["scale"], EPS, offset) if "scale" in arrays else None,
             gated=arrays["weight"].ndim == 3,
             residual=arrays.get("residual"),
         )
@@ -116,9 +118,12 @@ def assert_is_right(case, multiprocessors):
         arrays["b"] /= case.lora**0.5
     arrays["x"] *= rng.uniform(0.5, 2, (case.rows, 1))  # Each row has a norm of its own.
     arrays = {name: array.astype(case.dtype) for name, array in arrays.items()}
-    want = in_float64(**{name: array.astype(float) for name, array in arrays.items()})
+    wide = {name: array.astype(float) for name, array in arrays.items()}
+    if case.offset:
+        wide["scale"] += case.offset
+    want = in_float64(**wide)
 
-    call = jax.jit(linear(multiprocessors))
+    call = jax.jit(linear(multiprocessors, case.offset))
     got = np.asarray(call(arrays), float)
     errors = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)
     assert errors.max() < jnp.finfo(case.dtype).eps * 1.2
@@ -128,7 +133,7 @@ def assert_is_right(case, multiprocessors):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_lowers_for_cuda(case):
     shapes = {name: jax.ShapeDtypeStruct(size, case.dtype) for name, size in case.shapes().items()}
-    assert lowers_for_cuda(linear(132), shapes)
+    assert lowers_for_cuda(linear(132, case.offset), shapes)
 
 
 @needs_interpreter
@@ -136,8 +141,8 @@ def test_lowers_for_cuda(case):
     "case",
     [
         Case("all", 8, 576, 96),
-        Case("all", 64, 1408, 320),
-        Case("gate", 64, 256, 256),
+        Case("all", 64, 1408, 320, offset=1),
+        Case("gate", 64, 256, 256, offset=1),
         Case("gate", 96, 640, 64),
         Case("gate", 256, 192, 256),
         Case("out", 128, 576, 64),
@@ -156,6 +161,12 @@ def test_is_right_in_the_interpreter(case):
     # With less than a slab of rows, the tensor cores also read other stages, to no effect.
     with interpreted(detect_races=case.rows >= SLAB):
         assert_is_right(case, multiprocessors=2)
+
+
+@needs_interpreter
+def test_an_adapter_s_split_sum_in_the_interpreter():
+    with interpreted(detect_races=False):
+        assert_is_right(Case("out", 12, 1600, 64, lora=64), multiprocessors=3)
 
 
 @on_hopper
@@ -182,7 +193,7 @@ def test_blocks_fit_the_card(multiprocessors):
         assert 2 * (stages + blocks.workers * SLAB * blocks.columns) <= 225 * 1024
         assert blocks.stages >= 3
         assert multiplied <= 192
-        assert blocks.teams * blocks.sharers <= multiprocessors
+        assert blocks.teams * (2 if blocks.shared else 1) <= multiprocessors
 
 
 def test_an_update_below_the_result_s_rounding_still_counts_on_average():
