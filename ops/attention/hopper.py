@@ -90,6 +90,7 @@ def run_tiles(
     run_tile: Callable[..., None],  # as `_run_tile`
     inputs: tuple[jax.Array, ...],  # q, pages, table and work
     outputs: list[jax.ShapeDtypeStruct],
+    panel: int = PANEL,
     **more_scratch: Any,
 ) -> list[jax.Array]:
     """The kernel that shares out the tiles among its thread blocks."""
@@ -117,7 +118,7 @@ def run_tiles(
     if pages.dtype == kv.FP8:
         stages = FP8_STAGES
         more_scratch["widened"] = shared((BLOCK, head_dim), 8)
-    staging = [shared((height, min(head_dim, PANEL)), 1) for _ in spans(head_dim)]
+    staging = [shared((height, min(head_dim, panel)), 1) for _ in spans(head_dim, panel)]
     by_head = q.swapaxes(0, 1).reshape(kv_heads, tokens * group, head_dim)
     return plgpu.kernel(
         paged_attention,
@@ -188,7 +189,7 @@ def start_tile(
     staging, q = queries
     stages = blocks.shape[0] // 2
     kv_heads, _, head_dim = refs.q.shape
-    panels = list(zip(staging, spans(head_dim), strict=True))
+    panels = list(zip(staging, spans(head_dim, staging[0].shape[1]), strict=True))
     group = tiling.group
     height = tiling.height
     page_size = tiling.page_size
@@ -279,8 +280,8 @@ def start_tile(
 
     plgpu.barrier_wait(queries_ready)
     staged = [panel[...] for panel in staging]  # All are read first, since q takes their place.
-    for part, columns in zip(staged, spans(head_dim), strict=True):
-        target = q if head_dim <= PANEL else q.at[:, columns]
+    for part, (_, columns) in zip(staged, panels, strict=True):
+        target = q if len(panels) == 1 else q.at[:, columns]
         target[...] = part
     plgpu.commit_smem()
     return steps, add_block

@@ -21,7 +21,9 @@ from jaxserve.ops.attention.tiles import BLOCK, Tile
 from jaxserve.ops.mosaic import WARPS, load, row_for_each_warp, spread, store
 
 HEIGHT = 64  # The float32 sums of a taller tile would leave room for one thread block only.
-PANEL = 64  # Columns of a float32 staging buffer: the bytes of one of `hopper.py`.
+# Columns of a staging buffer. In float32 that is the bytes of one of `hopper.py`. The queries' are
+# as narrow, since Mosaic swizzles a store to half of a wider one by the wrong addresses.
+PANEL = 64
 TOGETHER = 4  # Parts whose loads are in flight at once in the merge.
 
 
@@ -59,7 +61,7 @@ def attend(
     transforms = plgpu.TilingTransform((1, 32)), plgpu.SwizzleTransform(128)
     kept = [plgpu.SMEM((HEIGHT, PANEL), jnp.float32, transforms=transforms)] * (head_dim // PANEL)
     inputs = q, pages, table, work
-    results = hopper.run_tiles(tiling, _Refs, _run_tile, inputs, outputs, kept=kept)
+    results = hopper.run_tiles(tiling, _Refs, _run_tile, inputs, outputs, PANEL, kept=kept)
     merged = _merge(tiling, Sums(*results[:3]), work, q.dtype)
     return overlay(merged, results[3].reshape(q.shape)) if results[3:] else merged
 
@@ -134,9 +136,8 @@ def _run_tile(
         @pl.when(merged_tokens < tile.tokens)
         def _finish() -> None:
             staging, _ = scratch["queries"]
-            panels = list(zip(staging, spans(head_dim), strict=True))
-            targets = [x.at[:, columns] for x in staging for columns in spans(x.shape[1], PANEL)]
-            for panel, target in zip(kept, targets, strict=True):
+            panels = list(zip(staging, spans(head_dim, PANEL), strict=True))
+            for panel, target in zip(kept, staging, strict=True):
                 mean = Sums(load(panel, MATRIX), total, exponent).mean(across)
                 store(target, mean.astype(refs.q.dtype))
             plgpu.commit_smem()

@@ -65,7 +65,7 @@ def last_results(kernel, heads, forest, dtype, window=None, exact=True, ways=Non
 def assert_same_and_right(results, truth, tolerance):
     first, *_ = results.values()
     for way, result in results.items():
-        assert result.tobytes() == first.tobytes(), way
+        np.testing.assert_array_equal(result.view(np.uint8), first.view(np.uint8), way)
     error = np.linalg.norm(first.astype(np.float64) - truth, axis=-1)
     assert (error / np.linalg.norm(truth, axis=-1)).max() < tolerance
 
