@@ -58,7 +58,8 @@ def mix(inputs: DeltaInputs, states: States, runs: Runs, page_size: int) -> jax.
             for vector in (1, 2 + member):
                 plgpu.async_prefetch(recent.at[state, :, heads, pl.ds(vector * DIM, DIM)])
             plgpu.async_prefetch(gates.at[state])
-            plgpu.async_prefetch(matrices.at[state, heads, member])
+            for warp in range(WARPS):  # The copy engine takes no more than fits shared memory.
+                plgpu.async_prefetch(matrices.at[state, heads.start + warp, member])
 
         def entry_of(position: jax.Array) -> jax.Array:
             return lax.rem(jnp.maximum(position, 0), ring)
