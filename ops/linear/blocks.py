@@ -145,8 +145,9 @@ def _unsplit(shape: Shape, multiprocessors: int) -> Blocks:
         if _staging_bytes(shape, rows, columns) + 3 * 128 * (rows + columns) <= SHARED_BYTES
     ]
     rows, columns, shared = min(sizes, key=cycles)
-    depth = 64 if rows > 2 * SLAB else 128
-    return _fit(shape, multiprocessors, rows, columns, depth, shared=shared)
+    # A single worker holds two stages at a time, so a few deep ones leave little on its way.
+    is_shallow = rows > 2 * SLAB or (rows == SLAB and columns > SLAB)
+    return _fit(shape, multiprocessors, rows, columns, 64 if is_shallow else 128, shared=shared)
 
 
 def _counts(rows: int, outputs: int, stride: int, columns: int, shared: str) -> tuple[int, int]:
