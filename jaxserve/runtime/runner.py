@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from functools import partial
 
 import jax
@@ -72,6 +73,7 @@ class Runner:
         self.allocate()
         if self.card:
             self.executor.warm_up()
+            gc.collect()  # Compiling leaves so many objects that this would soon stall a step.
 
     def _read_weights(self) -> list[jax.Array]:
         if self.config.load_format == "dummy":
