@@ -107,6 +107,24 @@ def updates(llm, shapes):
     assert resume() == expected
 
 
+def streamed(llm, shapes):
+    """For a model that fits the card only once: each tensor is drawn just before it is sent."""
+
+    def tensors():
+        for name, shape in shapes.items():
+            tensor = torch.empty(shape, dtype=torch.bfloat16, device=0)
+            yield name, tensor.normal_(len(shape) == 1, 0.02)
+
+    for _ in range(2):
+        sleep_s, asleep = timed(llm.sleep, 2), used_gib()
+        wake_s = timed(llm.wake_up, ["weights"])
+        load_s = timed(llm.load_weights, tensors())
+        torch.cuda.empty_cache()
+        wake_s = round(wake_s + timed(llm.wake_up), 3)
+        report("streamed", asleep_gib=asleep, sleep_s=sleep_s, wake_s=wake_s, load_s=load_s)
+        assert np.isfinite(logprobs(llm)).all()
+
+
 def lora(llm, shapes, rank=16):
     """An adapter on every linear layer of the decoder."""
     expected, adapter = logprobs(llm), {}
@@ -143,7 +161,8 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--cycles", type=int, default=20)
-    parser.add_argument("--lora", action="store_true", help="also time merging an adapter")
+    parts = ["cycles", "updates", "streamed", "lora"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts[:2])
     options.add_engine_options(parser)
     args = parser.parse_args(argv)
 
@@ -154,15 +173,14 @@ def main(argv=None):
     llm = LLM(args.model, **options.engine_options(args) | {"enable_sleep_mode": True})
     report("start", seconds=round(time.perf_counter() - start, 1))
     shapes = llm.get_weight_shapes()
-    with part("cycles"):
-        sleep_cycles(llm, args.cycles)
-    with part("updates"):
-        torch.cuda.empty_cache()
-        llm.wake_up()
-        updates(llm, shapes)
-    if args.lora:
-        with part("LoRA"):
-            lora(llm, shapes)
+    for name in args.parts:
+        with part(name):
+            torch.cuda.empty_cache()
+            llm.wake_up()
+            if name == "cycles":
+                sleep_cycles(llm, args.cycles)
+            else:
+                dict(updates=updates, streamed=streamed, lora=lora)[name](llm, shapes)
 
 
 if __name__ == "__main__":
