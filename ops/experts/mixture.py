@@ -38,11 +38,11 @@ def mix(
     elif _is_fused(kernel, inner, hidden, x.dtype):
         tiles = lay_out(routing.experts, count, _kernel_height(height))
         product = partial(_kernel_product, multiprocessors, tiles)
-        y = _in_floats(product, exact, x, gate_up, down, tiles)
+        y = _in_floats(partial(_scattered, tiles), product, exact, x, gate_up, down)
     else:
         tiles = lay_out(routing.experts, count, ROWS if exact else height)
         product = partial((exact_experts if exact else xla).grouped_product, owners=tiles.owners)
-        y = _in_floats(product, exact, x, gate_up, down, tiles)
+        y = _in_floats(partial(_rows_of, rows=tiles.sources), product, exact, x, gate_up, down)
 
     # Otherwise XLA works out each share anew for every feature. `lay_out` does the same for rows.
     shares = jax.lax.optimization_barrier(routing.shares)
@@ -63,15 +63,15 @@ def _in_fp8(
 
 
 def _in_floats(
+    into_tiles: Callable[[jax.Array], jax.Array],
     product: Callable[[jax.Array, jax.Array], jax.Array],
     exact: bool,
     x: jax.Array,
     gate_up: Stack,
     down: Stack,
-    tiles: Tiles,
 ) -> jax.Array:  # [tiles * height, hidden]
     y, weight = _operands(x, gate_up, exact, is_normed=True)
-    y = product(_rows_of(y, tiles.sources), weight)
+    y = product(into_tiles(y), weight)
     return product(*_operands(y, down, exact, is_normed=False))
 
 
@@ -85,6 +85,14 @@ def _kernel_product(
     tile = Shape(len(x) // count, inputs, outputs, halves)
     blocks = expert_blocks(tile, count, multiprocessors)
     return grouped_product(x, weight, tiles.owners, tiles.used, blocks)
+
+
+def _scattered(tiles: Tiles, x: jax.Array) -> jax.Array:
+    """Leaves the padding unwritten. It may hold NaN, which only a gradient would pass on."""
+    places = jax.lax.empty((len(tiles.sources), x.shape[1]), x.dtype).at[tiles.rows]
+    return places.set(
+        x[:, None], unique_indices=True, mode="promise_in_bounds", wrap_negative_indices=False
+    )
 
 
 def _rows_of(x: jax.Array, rows: jax.Array) -> jax.Array:
@@ -118,5 +126,5 @@ def _is_fused(kernel: str, inner: int, hidden: int, dtype: DTypeLike) -> bool:
 
 
 def _kernel_height(average: int) -> int:
-    """Room for twice the average. A second tile reads its expert again, and padding is copied."""
+    """Room for twice the average. A second tile reads its expert again, and padding is read too."""
     return next((height for height in (16, 32, 64) if height >= 2 * average), 128)
