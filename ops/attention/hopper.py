@@ -115,9 +115,11 @@ def run_tiles(
         return plgpu.SMEM(shape, dtype, transforms=(tiles, plgpu.SwizzleTransform(swizzle)))
 
     stages = STAGES
+    multiplied = q.dtype
     if pages.dtype == kv.FP8:
         stages = FP8_STAGES
-        more_scratch["widened"] = shared((BLOCK, head_dim), 8)
+        multiplied = jnp.dtype(jnp.float16)  # the card's only cast from FP8
+        more_scratch["widened"] = shared((BLOCK, head_dim), 8, multiplied)
     staging = [shared((height, min(head_dim, panel)), 1) for _ in spans(head_dim, panel)]
     by_head = q.swapaxes(0, 1).reshape(kv_heads, tokens * group, head_dim)
     return plgpu.kernel(
@@ -125,7 +127,7 @@ def run_tiles(
         out_type=outputs,
         scratch_types={
             # The tensor cores want rows in eights, but a tile starts and ends at any row.
-            "queries": plgpu.RefUnion(staging, shared((height, head_dim), 8)),
+            "queries": plgpu.RefUnion(staging, shared((height, head_dim), 8, multiplied)),
             "blocks": shared((2 * stages, BLOCK, head_dim), 8, pages.dtype),
             "queries_ready": plgpu.Barrier(num_arrivals=len(staging)),
             "block_ready": plgpu.Barrier(
@@ -221,10 +223,7 @@ def start_tile(
         plgpu.barrier_wait(block_ready.at[buffer])
         if widened is None:
             return blocks.at[buffer]
-        block = load(blocks.at[buffer], EIGHTS).astype(jnp.float16)  # the card's only cast from FP8
-        if widened.dtype != block.dtype:
-            block = block.astype(jnp.float32).astype(widened.dtype)
-        store(widened, block)
+        store(widened, load(blocks.at[buffer], EIGHTS).astype(widened.dtype))
         plgpu.commit_smem()
         return widened
 
@@ -282,9 +281,17 @@ def start_tile(
     staged = [panel[...] for panel in staging]  # All are read first, since q takes their place.
     for part, (_, columns) in zip(staged, panels, strict=True):
         target = q if len(panels) == 1 else q.at[:, columns]
-        target[...] = part
+        target[...] = _as_type(part, q.dtype)
     plgpu.commit_smem()
     return steps, add_block
+
+
+def _as_type(queries: jax.Array, dtype: Any) -> jax.Array:
+    """Casting the queries once takes far less than casting every block twice more."""
+    if queries.dtype == dtype:
+        return queries
+    largest = float(jnp.finfo(dtype).max)
+    return jnp.clip(queries.astype(jnp.float32), -largest, largest).astype(dtype)
 
 
 def _store_token(
