@@ -16,7 +16,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxserve.ops.sampling.control import compute_if
+from jaxserve.ops.sampling.control import compute_if, update_if
 from jaxserve.ops.sampling.logits import Logits, mass, top_k
 
 SHORTLIST = 128  # twice the widest beam search
@@ -43,13 +43,24 @@ def apply(
     has_goal = jnp.stack([k > 0, p < 1])
 
     def filtered() -> tuple[Array, Shortlist]:
+        """Enough for the usual top-k. Each branch costs time even if skipped, so it has one."""
+        shortlist = _shortlist(logits, HALF_LIST)
+        cutoff, is_found = _cutoff_in_shortlist(shortlist.values, temperature, k, p, exact)
+        is_done = ~has_goal.any(axis=0) | (is_found & (k > 0) & (k < HALF_LIST))
+        cutoff = jnp.where(is_found, cutoff, jnp.inf)
+        return update_if((~is_done | is_beam).any(), filtered_further, (cutoff, shortlist))
+
+    def filtered_further(so_far: tuple[Array, Shortlist]) -> tuple[Array, Shortlist]:
         needs_all = (is_beam | (_list_length(k) == SHORTLIST)).any()
-        shortlist = compute_if(~needs_all, partial(_shortlist, logits, HALF_LIST), blank)
-        shortlist = compute_if(needs_all, partial(_shortlist, logits, SHORTLIST), shortlist)
-        cutoff, is_found = _cutoff_in_shortlist(logits, shortlist.values, temperature, k, p, exact)
+        shortlist = compute_if(needs_all, partial(_shortlist, logits, SHORTLIST), so_far[1])
+        whole = compute_if(((k == 0) & (p < 1)).any(), whole_mass, no_cutoff)
+        cutoff, is_found = _cutoff_in_shortlist(shortlist.values, temperature, k, p, exact, whole)
         cutoff = jnp.where(is_found, cutoff, jnp.inf)
         pending = has_goal & ~is_found
         return _search_rows(logits, cutoff, temperature, goals, pending, exact), shortlist
+
+    def whole_mass() -> Array:
+        return mass(jnp.exp(-logits.depths() / temperature[:, None, None]), (1, 2), exact)
 
     return compute_if(has_goal.any() | is_beam.any(), filtered, (no_cutoff, blank))
 
@@ -66,7 +77,12 @@ def _list_length(k: Array) -> Array:
 
 
 def _cutoff_in_shortlist(
-    logits: Logits, best: Array, temperature: Array, k: Array, p: Array, exact: bool
+    best: Array,
+    temperature: Array,
+    k: Array,
+    p: Array,
+    exact: bool,
+    whole: Array | float = jnp.inf,  # the mass of the vocabulary, for a top-p with no top-k
 ) -> tuple[Array, Array]:
     """The cutoff of each row, and whether the shortlist held enough to tell."""
     length = _list_length(k)
@@ -77,11 +93,6 @@ def _cutoff_in_shortlist(
     listed = (rank < length[:, None]) & ((depths <= kth[:, None]) | (k[:, None] == 0))
     weights = jnp.where(listed, jnp.exp(-depths / temperature[:, None]), 0)
     listed_mass = mass(weights, 1, exact)
-
-    def whole_mass() -> Array:
-        return mass(jnp.exp(-logits.depths() / temperature[:, None, None]), (1, 2), exact)
-
-    whole = compute_if(((k == 0) & (p < 1)).any(), whole_mass, listed_mass)
     target = p * jnp.where(k > 0, listed_mass, whole)
     # Summing by hand keeps this in one kernel, where a cumulative sum would take several.
     ahead = mass(jnp.where(rank < rank[:, None], weights[:, None, :], 0), -1, exact)

@@ -116,8 +116,10 @@ def sample(
         return lax.dynamic_update_slice(blank, by_mode[logprobs_mode](top, exact=exact), (0, 0))
 
     def reports() -> tuple[Array, Array]:
-        logprobs = compute_if(level == 1, partial(table, 0), blank)
-        logprobs = compute_if(level == 2, partial(table, max_logprobs), logprobs)
+        return update_if((level == 2) | has_beams, rarer_reports, (table(0), no_candidates))
+
+    def rarer_reports(so_far: tuple[Array, Array]) -> tuple[Array, Array]:
+        logprobs = compute_if(level == 2, partial(table, max_logprobs), so_far[0])
         candidates = partial(beam_candidates, raw, *shortlist, exact)
         return logprobs, compute_if(has_beams, candidates, no_candidates)
 
