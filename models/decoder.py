@@ -146,6 +146,11 @@ class Decoder(nnx.Module):
         return context.backend.norm(x, self.norm.operands)
 
     @property
+    def finishing_parts(self) -> tuple[nnx.Module | None, ...]:
+        """All that `finish` and `logits` may read."""
+        return self._unfinished_layer, self.norm, self.head
+
+    @property
     def _unfinished_layer(self) -> Layer | None:
         """Only sampled rows need the last MLP. But every token has a routing to report."""
         last = self.layers[-1]

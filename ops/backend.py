@@ -63,11 +63,6 @@ class Backend:
             )
         return cls(kernel, device.core_count if kernel == "hopper" else 0, exact)
 
-    @property
-    def for_logits(self) -> Backend:
-        """For the last MLP, the head and the sampler, where XLA is as fast as the kernels."""
-        return self if self.exact else XLA
-
     def norm(self, x: jax.Array, norm: Norm) -> jax.Array:
         """The RMS norm of x [rows, width], where no product follows that could apply it."""
         if not self.exact:

@@ -65,6 +65,14 @@ def _lower(trace: Callable[[], jax.stages.Traced]) -> jax.stages.Lowered:
             jax.config.update(_TRACEBACKS, frames)
 
 
+def _given(program: Program, buffers: dict[str, Any]) -> list[Any]:
+    """A program's arguments before its inputs. If it reads weights, they come first."""
+    given = [buffers[name] for name in program.reads + program.updates]
+    if program.leaves is not None:
+        given[0] = [given[0][leaf] for leaf in program.leaves]
+    return given
+
+
 class Executor:
     """Serving, warm-up and the memory plan all go through this one list.
 
@@ -94,7 +102,7 @@ class Executor:
     def run(self, name: str, size: int, *inputs: Any) -> Any:
         """Queues a program on the device and returns without waiting for it."""
         program = self.programs[name, size]
-        buffers = (self.buffers[buffer] for buffer in program.reads + program.updates)
+        buffers = _given(program, self.buffers)
         *updated, result = self.compiled((name, size))(*buffers, *inputs)
         self.buffers.update(zip(program.updates, updated, strict=True))
         return result
@@ -151,14 +159,18 @@ class Executor:
 
     def trace(self, key: Key) -> jax.stages.Traced:
         program = self.programs[key]
-        shapes = [self.shapes[name] for name in program.reads + program.updates]
+        shapes = _given(program, self.shapes)
         arguments = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding or self.sharding),
             (*shapes, *program.inputs),
         )
 
         def function(*arguments: Any) -> tuple[Any, ...]:
-            return program.function(*arguments)
+            if program.leaves is None:
+                return program.function(*arguments)
+            given = dict(zip(program.leaves, arguments[0], strict=True))
+            weights = [given.get(leaf) for leaf in range(len(self.shapes["weights"]))]
+            return program.function(weights, *arguments[1:])
 
         inputs = jax.tree.map(lambda x: x.sharding, arguments)
         updated = inputs[len(program.reads) : len(shapes)]

@@ -60,7 +60,13 @@ class Blueprint:
             for part in weight.parts + weight.other_parts:
                 self._forms.setdefault(part.name, []).append((leaf, part))
         self.embedding_name: str = model.embedding.weight.get_value().parts[0].name
+        self.finishing_leaves = self._leaves_of(model.finishing_parts)
+        self.trunk_leaves = self._leaves_of((model.embedding, model.layers))
         self._structure = jax.tree.structure(model)
+
+    def _leaves_of(self, modules: Any) -> tuple[int, ...]:
+        own = set(map(id, jax.tree.leaves(modules)))
+        return tuple(leaf for leaf, weight in enumerate(self.weights) if id(weight) in own)
 
     def _shape(self, weight: Weight, is_in_layer: bool) -> jax.ShapeDtypeStruct | Quantized:
         def array(shape: Shape, dtype: DTypeLike, axis: int | None) -> jax.ShapeDtypeStruct:

@@ -51,6 +51,4 @@ def finishing_context(
     backend: Backend, layout: AdapterLayout, hidden_adapters: Array | None, rows: Array
 ) -> Context:
     """For the last MLP and the head, on these rows of the `hidden` buffer."""
-    if not layout.blueprint.config.quantization:  # XLA would dequantize the MLP at every step.
-        backend = backend.for_logits
     return Context(backend, adapters=adapters_of(layout, hidden_adapters, rows))

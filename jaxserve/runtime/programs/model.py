@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxserve.models.context import Cache, Context, ImageFeatures
 from jaxserve.models.weights.adapter_layout import AdapterLayout
 from jaxserve.ops.attention.paged import PagedAttention, Places
+from jaxserve.ops.backend import XLA
 from jaxserve.ops.delta.runs import Runs
 from jaxserve.ops.delta.stateful import StatefulDelta
 from jaxserve.ops.sampling.logits import Logits
@@ -43,6 +44,7 @@ def model_programs(geometry: Geometry, layout: AdapterLayout) -> Iterator[Progra
             inputs=(forward_packing(geometry, size).shape,),
             reads=("weights", "factors", "slot_adapters", "latest", "drafts", "deepstack"),
             updates=(*_BY_SEQUENCE, "hidden", "draws", "hidden_adapters"),
+            leaves=layout.blueprint.trunk_leaves,
         )
     for size in geometry.score_buckets:
         for top in {min(1, geometry.max_logprobs), geometry.max_logprobs}:
@@ -52,6 +54,7 @@ def model_programs(geometry: Geometry, layout: AdapterLayout) -> Iterator[Progra
                 partial(score, geometry, layout, top),
                 inputs=(ints(2 + geometry.scores_with_temperature, size),),
                 reads=("weights", "factors", "hidden", "hidden_adapters"),
+                leaves=layout.blueprint.finishing_leaves,
             )
 
 
@@ -160,7 +163,9 @@ def score(
         logits = Logits.of(model.logits(x, context))
         return logprob_table(logits, tokens, top, temperature=temperatures, exact=exact)
 
-    context = finishing_context(geometry.backend, layout, hidden_adapters, rows)
+    # With so many rows XLA is as fast as the kernels, and starts sooner. But it would dequantize.
+    backend = geometry.backend if exact or geometry.model.quantization else XLA
+    context = finishing_context(backend, layout, hidden_adapters, rows)
     x = model.finish(jnp.take(hidden, rows, axis=0, mode="clip"), context)
     chunk = min(len(rows), geometry.score_chunk)
     return (scan_rows(table, x, tokens, chunk, *(t.view(jnp.float32) for t in temperatures)),)

@@ -25,6 +25,9 @@ class Program:
     inputs: tuple[Any, ...] = ()  # their shapes
     reads: tuple[str, ...] = ()
     updates: tuple[str, ...] = ()
+    # The weights that it is given, if not all. The others are None. Each argument of a call
+    # costs the host most of a microsecond, even one that the program does not read.
+    leaves: tuple[int, ...] | None = None
     # Set for a program that rewrites a weight: its first input, which is donated. These are the
     # bytes that its other inputs may take on the device.
     staging: int | None = None

@@ -52,11 +52,12 @@ SampleResult = Array | tuple[Array, Survivors]
 
 
 def sampler_programs(geometry: Geometry, layout: AdapterLayout) -> Iterator[Program]:
+    finishing = partial(Program, reads=_READS, leaves=layout.blueprint.finishing_leaves)
     for rows in reversed(geometry.row_buckets):
         whole = partial(sample, geometry, layout, rows)
-        yield Program("sample", rows, whole, reads=_READS, updates=_Kept._fields)
+        yield finishing("sample", rows, whole, updates=_Kept._fields)
     for rows in geometry.processor_buckets:
-        yield Program("logits", rows, partial(logits, geometry, layout, rows), reads=_READS)
+        yield finishing("logits", rows, partial(logits, geometry, layout, rows))
         values = ShapeDtypeStruct((rows, geometry.padded_vocab), jnp.float32)
         yield Program(
             "draw",
