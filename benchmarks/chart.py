@@ -20,12 +20,24 @@ NAMES = (
     *("rollout", "rollout_bad_words", "rollout_long", "tail", "mixed", "schema", "agent"),
     *("latency", "throughput", "prefill", "score", "choices", "beam"),
 )
-Rates = dict[tuple[str, str], dict]  # by shape and workload
+# The options that tell figures apart, as each engine spells them. Others only made vLLM start.
+SETTINGS = {
+    "quantization": "FP8 weights",
+    "kv_cache_dtype": "FP8 pages",
+    "batch_invariant": "exact",
+    "VLLM_BATCH_INVARIANT": "exact",
+    "speculative_config": "drafts",
+}
+Rates = dict[tuple[str, str], dict]  # by shape, with any setting after it, and workload
 
 
 def rates(file: str) -> Rates:
-    figures = map(json.loads, (HERE / "figures" / file).read_text().splitlines())
-    return {(one["shape"], one["name"]): one for one in figures if "best_per_s" in one}
+    found = {}
+    for one in map(json.loads, (HERE / "figures" / file).read_text().splitlines()):
+        settings = [SETTINGS[option] for option in one.get("options", ()) if option in SETTINGS]
+        if "best_per_s" in one:
+            found[", ".join([one["shape"], *settings]), one["name"]] = one
+    return found
 
 
 def floor_seconds(costs: Costs, name: str) -> float | None:
@@ -71,6 +83,16 @@ def print_tables(ours: Rates, newer: Rates, older: Rates) -> None:
             print(f"| {name} | {mine['best_per_s']:,} | {mark}{other:,} | {ratio:.2f} | {best} |")
 
 
+def print_others(ours: Rates, theirs: Rates) -> None:
+    print("\n| Shape and setting | Workload | jaxserve | vLLM | Ratio |")
+    print("|---|---|---:|---:|---:|")
+    for key in sorted(key for key in ours if key[0] not in COLOURS):
+        mine = ours[key]["best_per_s"]
+        other = theirs.get(key, {}).get("best_per_s")
+        compared = f"{other:,} | {mine / other:.2f}" if other else " | "
+        print(f"| {' | '.join(key)} | {mine:,} | {compared} |")
+
+
 def draw(ours: Rates, theirs: Rates) -> None:
     names = [name for name in NAMES if ("7b", name) in theirs]
     plt.rcParams.update({"svg.hashsalt": "jaxserve", "svg.fonttype": "none"})
@@ -100,6 +122,7 @@ def main() -> None:
     ours = rates("jaxserve-h100.jsonl")
     newer = rates("vllm-0.35.0-h100.jsonl")
     print_tables(ours, newer, rates("vllm-0.26.0-h100.jsonl"))
+    print_others(ours, newer)
     draw(ours, newer)
 
 

@@ -17,6 +17,7 @@ from shapes import SHAPES, Costs, model_config, realistic_weights, seconds_per_c
 from jaxserve.training import token_logprobs
 
 GIB = 2**30
+NO_TUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}  # as in the engine
 
 
 def main() -> None:
@@ -41,7 +42,8 @@ def main() -> None:
         return token_logprobs(config, weights, tokens, **options).mean()
 
     for exact in (False, True):
-        step = jax.jit(jax.value_and_grad(functools.partial(loss, exact))).lower(weights).compile()
+        lowered = jax.jit(jax.value_and_grad(functools.partial(loss, exact))).lower(weights)
+        step = lowered.compile(NO_TUNING)
         workspace = step.memory_analysis().temp_size_in_bytes
         seconds = seconds_per_call(functools.partial(step, weights), calls=1, rounds=5)
         print(
