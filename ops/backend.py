@@ -162,7 +162,7 @@ class Backend:
         """LoRA's first product [rows, columns], with zeros in the columns of other adapters."""
         blocks = None
         if self.kernel == "hopper" and len(x) > 1:
-            blocks = narrow_blocks(Shape(*x.shape, len(a)), self.multiprocessors)
+            blocks = narrow_blocks(Shape(len(x), x.shape[1], len(a)), self.multiprocessors)
         if blocks is None:
             return keep_own(xla.product(x, a), uses)
         from jaxserve.ops.linear.product import split_sums
