@@ -69,10 +69,10 @@ def test_text_matches_one_device_under_preemption(borrow, old, alone, size):
 def test_fused_products_add_each_residual_once(tmp_path, monkeypatch):
     uses = set()
 
-    def matvec(x, weight, norm=None, gated=False, addend=None):
+    def matvec(x, weight, norm=None, gated=False, addend=None, dtype=None):
         uses.add((bool(norm), gated, addend is not None))
         if norm:
-            x *= norm[0] * jax.lax.rsqrt((x * x).mean() + norm[1])
+            x *= norm.scale * jax.lax.rsqrt((x * x).mean() + norm.eps)
         y = weight.reshape(1 + gated, -1, x.shape[1]) @ x[0]
         y = (jax.nn.silu(y[0]) * y[1])[None] if gated else y
         return y if addend is None else y + addend.ravel()
@@ -89,7 +89,8 @@ def test_fused_products_add_each_residual_once(tmp_path, monkeypatch):
     folder = make_checkpoint(tmp_path, "qwen2", hidden_size=128, intermediate_size=128)
     with LLM(folder, tensor_parallel_size=2, **dict(TIGHT, max_num_seqs=1)) as llm:
         assert_matches_transformers(folder, generate(llm, [id_prompt(14)])[0])
-    assert uses == {(True, False, True), (True, True, False), (False, False, True)}
+    head = False, False, False
+    assert uses == {(True, False, True), (True, True, False), (False, False, True), head}
 
 
 @pytest.mark.parametrize("size", [2, 4])
