@@ -68,15 +68,16 @@ def sleep_cycles(llm, cycles):
     )
 
 
+def random_tensors(shapes):
+    """The same ones each time."""
+    torch.manual_seed(0)
+    for name, shape in shapes.items():
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=0)
+        yield name, tensor.normal_(len(shape) == 1, 0.02)
+
+
 def updates(llm, shapes):
     """As a colocated trainer makes them, with the pages asleep to leave it room."""
-
-    def draw():
-        torch.manual_seed(0)
-        return {
-            name: torch.empty(shape, dtype=torch.bfloat16, device=0).normal_(len(shape) == 1, 0.02)
-            for name, shape in shapes.items()
-        }
 
     def resume():
         weights.clear()
@@ -86,7 +87,7 @@ def updates(llm, shapes):
 
     before = logprobs(llm)
     llm.sleep()
-    weights = draw()
+    weights = dict(random_tensors(shapes))
     llm.wake_up(["weights"])
     seconds = [timed(llm.load_weights, weights) for _ in range(3)]
     report("update from torch", gib=sum(x.nbytes for x in weights.values()) / GIB, seconds=seconds)
@@ -100,7 +101,7 @@ def updates(llm, shapes):
     assert logprobs(llm) == expected
 
     sleep_s, asleep = timed(llm.sleep, 2), used_gib()
-    weights = draw()
+    weights = dict(random_tensors(shapes))
     wake_s = timed(llm.wake_up, ["weights"])
     load_s = timed(lambda: [llm.load_weights([pair]) for pair in weights.items()])
     report("level 2", asleep_gib=asleep, sleep_s=sleep_s, wake_weights_s=wake_s, load_s=load_s)
@@ -110,15 +111,10 @@ def updates(llm, shapes):
 def streamed(llm, shapes):
     """For a model that fits the card only once: each tensor is drawn just before it is sent."""
 
-    def tensors():
-        for name, shape in shapes.items():
-            tensor = torch.empty(shape, dtype=torch.bfloat16, device=0)
-            yield name, tensor.normal_(len(shape) == 1, 0.02)
-
     for _ in range(2):
         sleep_s, asleep = timed(llm.sleep, 2), used_gib()
         wake_s = timed(llm.wake_up, ["weights"])
-        load_s = timed(llm.load_weights, tensors())
+        load_s = timed(llm.load_weights, random_tensors(shapes))
         torch.cuda.empty_cache()
         wake_s = round(wake_s + timed(llm.wake_up), 3)
         report("streamed", asleep_gib=asleep, sleep_s=sleep_s, wake_s=wake_s, load_s=load_s)
@@ -161,8 +157,9 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--cycles", type=int, default=20)
-    parts = ["cycles", "updates", "streamed", "lora"]
+    parts = ["cycles", "updates", "streamed"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts[:2])
+    parser.add_argument("--lora", action="store_true", help="also time merging an adapter")
     options.add_engine_options(parser)
     args = parser.parse_args(argv)
 
@@ -173,14 +170,17 @@ def main(argv=None):
     llm = LLM(args.model, **options.engine_options(args) | {"enable_sleep_mode": True})
     report("start", seconds=round(time.perf_counter() - start, 1))
     shapes = llm.get_weight_shapes()
-    for name in args.parts:
+    measures = {
+        "cycles": lambda: sleep_cycles(llm, args.cycles),
+        "updates": lambda: updates(llm, shapes),
+        "streamed": lambda: streamed(llm, shapes),
+        "LoRA": lambda: lora(llm, shapes),
+    }
+    for name in args.parts + ["LoRA"] * args.lora:
         with part(name):
             torch.cuda.empty_cache()
             llm.wake_up()
-            if name == "cycles":
-                sleep_cycles(llm, args.cycles)
-            else:
-                dict(updates=updates, streamed=streamed, lora=lora)[name](llm, shapes)
+            measures[name]()
 
 
 if __name__ == "__main__":

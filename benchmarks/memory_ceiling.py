@@ -54,7 +54,7 @@ def strain(llm: LLM, long_prompts: int) -> None:
         llm.beam_search(prompts(256 // width, 256), BeamSearchParams(width, max_tokens=40))
 
 
-def report(llm: LLM, long_prompts: int = 3) -> bool:
+def report(llm: LLM, long_prompts: int = 16) -> bool:
     pynvml.nvmlInit()
     peak = idle = held()
     with ThreadPoolExecutor(1) as pool:
