@@ -261,6 +261,7 @@ BLOCKS = [
     (Case("out", 64, 1152, 64), (64, 32, "", 2)),
     (Case("gate", 200, 256, 96, True), (192, 48, "", 1)),
     (Case("gate", 24, 256, 256), (64, 128, "", 1)),
+    (Case("gate", 72, 256, 256), (128, 128, "", 1)),
     (Case("gate", 192, 256, 256), (128, 128, "", 1)),
     (Case("all", 520, 1152, 328), (256, 128, "x", 1)),
     (Case("out", 520, 1152, 328, True), (128, 128, "weight", 2)),
@@ -289,7 +290,9 @@ def assert_blocks_are_right(case, sizes):
     arrays = case.arrays()
     y, plain = jax.device_get(jax.jit(with_blocks(case, sizes))(arrays))
     assert_close(plain, in_float64(**arrays))
-    assert isinstance(y, Quantized) == (case.use == "gate" and sizes[1] == GROUP)
+    ends_in_a_slab = case.rows > 64 and case.rows % 64  # Its scales would run into the next group.
+    quantizes = case.use == "gate" and sizes[1] == GROUP and not ends_in_a_slab
+    assert isinstance(y, Quantized) == quantizes
     if isinstance(y, Quantized):
         expected = quantize(plain, GROUP)
         assert y.values.tobytes() == expected.values.tobytes()

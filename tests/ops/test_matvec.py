@@ -42,9 +42,10 @@ def test_lowers_for_cuda(use):
 
 @needs_interpreter
 @pytest.mark.parametrize("use", USES)
-def test_is_right_in_the_interpreter(use):
+@pytest.mark.parametrize("offset", [0, 1])
+def test_is_right_in_the_interpreter(use, offset):
     with interpreted():
-        assert_is_right(*case(use, 576, 8, jnp.bfloat16, offset=1))
+        assert_is_right(*case(use, 576, 8, jnp.bfloat16, offset))
 
 
 @on_hopper

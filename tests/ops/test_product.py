@@ -141,7 +141,8 @@ def test_lowers_for_cuda(case):
     "case",
     [
         Case("all", 8, 576, 96),
-        Case("all", 64, 1408, 320, offset=1),
+        Case("all", 64, 1408, 320),
+        Case("gate", 64, 256, 256),
         Case("gate", 64, 256, 256, offset=1),
         Case("gate", 96, 640, 64),
         Case("gate", 256, 192, 256),
