@@ -44,9 +44,9 @@ class Blueprint:
         model = Decoder(config, mesh.size if mesh else 1)
         self.weights: list[Weight] = jax.tree.leaves(model)
         self._mesh = mesh
-        in_layers = set(map(id, jax.tree.leaves(model.layers)))
+        in_layers = set(self._leaves_of(model.layers))
         self.shapes: list[Any] = [
-            self._shape(weight, is_in_layer=id(weight) in in_layers) for weight in self.weights
+            self._shape(weight, leaf in in_layers) for leaf, weight in enumerate(self.weights)
         ]
         # Each tensor's published name, with the leaf that it goes into and its place there.
         self.parts: dict[str, tuple[int, Part]] = {

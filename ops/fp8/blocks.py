@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeGuard
 
 from jaxserve.ops.fp8.quantized import GROUP, FP8Weight
-from jaxserve.ops.linear.blocks import SLAB
+from jaxserve.ops.linear.blocks import SLAB, cdiv, count_blocks, count_teams, round_up
 
 SHARED_BYTES = 221 * 1024  # For the stages and the result. Barriers and vectors take the rest.
 STAGE_BYTES = 48 * 1024  # A step has a fixed cost, so narrow blocks take deep ones, up to this.
@@ -52,8 +52,7 @@ class Blocks:
 
     def counts(self, rows: int, outputs: int) -> tuple[int, int]:
         """The teams' blocks down the result, and across it."""
-        down = cdiv(rows, self.rows * (2 if self.shared == "weight" else 1))
-        return down, cdiv(outputs, self.columns * (2 if self.shared == "x" else 1))
+        return count_blocks(rows, outputs, self.rows, self.columns, self.shared)
 
     def together(self, halves: int) -> int:
         """The groups of a stage that are multiplied at once, each into sums of its own."""
@@ -134,7 +133,7 @@ def fit(
         return None
     blocks = Blocks(workers, height, columns, deep * GROUP, stages, 0, shared, splits, quantizes)
     down, across = blocks.counts(problem.rows, problem.outputs)
-    teams = min(splits * down * across, multiprocessors // (2 if shared else 1))
+    teams = min(splits * down * across, count_teams(multiprocessors, shared))
     return replace(blocks, teams=teams)
 
 
@@ -182,11 +181,3 @@ def estimated_cycles(problem: Problem, blocks: Blocks) -> float:
 def _overlapped(first: float, second: float) -> float:
     """Two things that run at once still slow each other a little."""
     return max(first, second) + 0.1 * min(first, second)
-
-
-def cdiv(x: int, y: int) -> int:
-    return -(-x // y)
-
-
-def round_up(x: int, multiple: int) -> int:
-    return cdiv(x, multiple) * multiple

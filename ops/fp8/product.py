@@ -20,9 +20,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jaxserve.ops.fp8.blocks import Blocks, round_up
+from jaxserve.ops.fp8.blocks import Blocks
 from jaxserve.ops.fp8.quantized import FP8, GROUP, Quantized, reciprocal, scale_for
-from jaxserve.ops.linear.blocks import SLAB
+from jaxserve.ops.linear.blocks import SLAB, round_up
 from jaxserve.ops.linear.product import BAND, COLUMN, MATRIX, ROW
 from jaxserve.ops.mosaic import load, spread, store
 

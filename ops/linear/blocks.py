@@ -62,7 +62,7 @@ class Blocks:
 
     def counts(self, rows: int, outputs: int) -> tuple[int, int]:
         """The teams' blocks down the result, and across it."""
-        return _counts(rows, outputs, self.stride, self.columns, self.shared)
+        return count_blocks(rows, outputs, self.stride, self.columns, self.shared)
 
     @property
     def fuses_addends(self) -> bool:
@@ -106,10 +106,10 @@ def choose_exact_blocks(shape: Shape, multiprocessors: int) -> Blocks:
 def expert_blocks(tile: Shape, tiles: int, multiprocessors: int) -> Blocks:
     """For so many tiles of that shape, each with its own weight. Wide blocks read x least often."""
     widest = (256 if tile.rows > SLAB else 128) // tile.halves
-    to_fill = _round_up(_cdiv(tiles * tile.outputs, multiprocessors), 16)
+    to_fill = round_up(cdiv(tiles * tile.outputs, multiprocessors), 16)
     columns = min(widest, to_fill, tile.outputs)
-    blocks = _fit(tile, multiprocessors, _round_up(tile.rows, SLAB), columns)
-    teams = min(tiles * _cdiv(tile.outputs, columns), multiprocessors)
+    blocks = _fit(tile, multiprocessors, round_up(tile.rows, SLAB), columns)
+    teams = min(tiles * cdiv(tile.outputs, columns), multiprocessors)
     return replace(blocks, teams=teams, tile=tile.rows)
 
 
@@ -117,7 +117,7 @@ def narrow_blocks(shape: Shape, multiprocessors: int) -> Blocks | None:
     """For a few outputs, as LoRA's first product has. Only splitting the inputs fills the card."""
     if shape.rows > MANY_ROWS or shape.inputs % 64 or shape.outputs % 64:
         return None
-    count = _cdiv(shape.rows, SLAB) * shape.outputs // 64
+    count = cdiv(shape.rows, SLAB) * shape.outputs // 64
     splits = max(1, min(multiprocessors // count, shape.inputs // SHORTEST_SPLIT))
     return _fit(shape, multiprocessors, SLAB, 64, splits=splits)
 
@@ -127,14 +127,14 @@ def _unsplit(shape: Shape, multiprocessors: int) -> Blocks:
 
     def cycles(size: tuple[int, int, str]) -> float:
         rows, columns, shared = size
-        down, across = _counts(shape.rows, shape.outputs, *size)
+        down, across = count_blocks(shape.rows, shape.outputs, *size)
         moved = rows // SLAB * (SLAB + columns) + rows + columns
         multiplying = max(rows * columns / PRODUCTS_A_CYCLE, moved / MOVED_A_CYCLE)
         fetched = rows / (2 if shared == "x" else 1) + columns / (2 if shared == "weight" else 1)
         fetching = fetched / FETCHED_A_CYCLE
         # The two overlap, but not wholly.
         one_input = max(multiplying, fetching) + 0.1 * min(multiplying, fetching)
-        return _cdiv(down * across, _teams(multiprocessors, shared)) * one_input
+        return cdiv(down * across, count_teams(multiprocessors, shared)) * one_input
 
     sizes = [
         (rows, columns, shared)
@@ -150,12 +150,14 @@ def _unsplit(shape: Shape, multiprocessors: int) -> Blocks:
     return _fit(shape, multiprocessors, rows, columns, 64 if is_shallow else 128, shared=shared)
 
 
-def _counts(rows: int, outputs: int, stride: int, columns: int, shared: str) -> tuple[int, int]:
-    down = _cdiv(rows, stride * (2 if shared == "weight" else 1))
-    return down, _cdiv(outputs, columns * (2 if shared == "x" else 1))
+def count_blocks(
+    rows: int, outputs: int, stride: int, columns: int, shared: str
+) -> tuple[int, int]:
+    down = cdiv(rows, stride * (2 if shared == "weight" else 1))
+    return down, cdiv(outputs, columns * (2 if shared == "x" else 1))
 
 
-def _teams(multiprocessors: int, shared: str) -> int:
+def count_teams(multiprocessors: int, shared: str) -> int:
     return multiprocessors // (2 if shared else 1)
 
 
@@ -183,14 +185,14 @@ def _for_few_rows(shape: Shape, multiprocessors: int, may_fuse_norm: bool) -> Bl
 def _for_gate(shape: Shape, multiprocessors: int) -> Blocks:
     if shape.rows <= 3 * SLAB:
         columns = _columns_to_fill(shape, multiprocessors)
-        return _fit(shape, multiprocessors, _round_up(shape.rows, SLAB), columns)
+        return _fit(shape, multiprocessors, round_up(shape.rows, SLAB), columns)
     rows = 3 * SLAB if 256 < shape.rows <= 384 else 4 * SLAB
     # With one block of rows, x is small and sharing it only makes the thread blocks wait.
     shared = "x" if shape.rows > 256 else ""
 
     def cost(columns: int) -> float:
-        down, across = _counts(shape.rows, shape.outputs, rows, columns, shared)
-        turns = _cdiv(down * across, _teams(multiprocessors, shared))
+        down, across = count_blocks(shape.rows, shape.outputs, rows, columns, shared)
+        turns = cdiv(down * across, count_teams(multiprocessors, shared))
         return turns * columns * (1 if columns == 64 else 1.03)
 
     # The width that leaves the fewest multiprocessors idle in the last turn.
@@ -202,9 +204,9 @@ def _split_inputs(shape: Shape, multiprocessors: int) -> Blocks | None:
     """Splitting lets blocks be larger, so that each multiprocessor fetches less."""
     sizes = []
     for rows in (4 * SLAB, 3 * SLAB, 2 * SLAB, SLAB):
-        down = _cdiv(shape.rows, rows)
+        down = cdiv(shape.rows, rows)
         across = max(1, multiprocessors // (SPLITS * down))
-        columns = _round_up(_cdiv(shape.outputs, across), 8)
+        columns = round_up(cdiv(shape.outputs, across), 8)
         # A short last block would run ahead, and the weight would be read from memory twice.
         is_even = shape.rows % rows == 0 if down > 1 else shape.rows > rows - SLAB
         fits_registers = columns <= (192 if rows <= 2 * SLAB else WIDEST)
@@ -218,14 +220,14 @@ def _split_inputs(shape: Shape, multiprocessors: int) -> Blocks | None:
 
 def _slab_by_slab(shape: Shape, multiprocessors: int) -> Blocks:
     """The thread blocks of each slab read the whole weight, mostly from the L2 cache."""
-    columns = _columns_to_fill(shape, multiprocessors // _cdiv(shape.rows, SLAB))
+    columns = _columns_to_fill(shape, multiprocessors // cdiv(shape.rows, SLAB))
     return _fit(shape, multiprocessors, SLAB, columns)
 
 
 def _columns_to_fill(shape: Shape, thread_blocks: int) -> int:
     """The width at which so many thread blocks cover the outputs evenly, in the fewest turns."""
-    turns = _cdiv(shape.halves * shape.outputs, WIDEST * thread_blocks)
-    return max(16, _round_up(_cdiv(shape.outputs, turns * thread_blocks), 8))
+    turns = cdiv(shape.halves * shape.outputs, WIDEST * thread_blocks)
+    return max(16, round_up(cdiv(shape.outputs, turns * thread_blocks), 8))
 
 
 def _fit(
@@ -258,17 +260,17 @@ def _fit(
         wanted = min(wanted, max(fewest_stages, IN_FLIGHT // (2 * multiplied * depth)))
         # Overlapping the stages' slabs is a little slower, but makes room for a long stream.
         if stages_in_room(depth) < wanted < shape.inputs // depth:
-            pitch = _round_up(shape.rows, 8)
+            pitch = round_up(shape.rows, 8)
     stages = min(stages_in_room(depth, pitch), wanted)
-    down, across = _counts(shape.rows, shape.outputs, rows, columns, shared)
-    teams = min(splits * down * across, _teams(multiprocessors, shared))
+    down, across = count_blocks(shape.rows, shape.outputs, rows, columns, shared)
+    teams = min(splits * down * across, count_teams(multiprocessors, shared))
     fuses_norm = fuses_norm and depth >= 128
     return Blocks(workers, height, columns, depth, stages, pitch, teams, shared, splits, fuses_norm)
 
 
-def _cdiv(x: int, y: int) -> int:
+def cdiv(x: int, y: int) -> int:
     return -(-x // y)
 
 
-def _round_up(x: int, multiple: int) -> int:
-    return _cdiv(x, multiple) * multiple
+def round_up(x: int, multiple: int) -> int:
+    return cdiv(x, multiple) * multiple
