@@ -7,6 +7,19 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 WARPS = 4  # in a warpgroup, which Pallas calls a thread
+MATRIX = plgpu.Layout.WGMMA  # that of the tensor cores' sums
+ROW = MATRIX.reduce(0)
+COLUMN = MATRIX.reduce(1)
+# Eight rows of 128 over all the lanes, so that few rows are little work.
+STRIP = plgpu.Layout.TILED(
+    plgpu.Tiling(((8, 128), (2, 64), (8,))), warp_dims=(-5,), lane_dims=(-4, -3, -2), vector_dim=-1
+)
+
+
+def compiler_params(**options: Any) -> plgpu.CompilerParams:
+    """Every kernel names its own layouts, and none needs shared memory for a sum across warps."""
+    lanes = plgpu.LoweringSemantics.Lane
+    return plgpu.CompilerParams(lowering_semantics=lanes, reduction_scratch_bytes=0, **options)
 
 
 def row_for_each_warp(width: int) -> Any:

@@ -20,7 +20,7 @@ from jaxserve.ops.attention import hopper_merge, kv
 from jaxserve.ops.attention.merge import MASKED, overlay
 from jaxserve.ops.attention.tiles import BLOCK, Tile, Tiling
 from jaxserve.ops.attention.window import WindowTiling
-from jaxserve.ops.mosaic import WARPS, load, spread, store
+from jaxserve.ops.mosaic import COLUMN, MATRIX, WARPS, compiler_params, load, spread, store
 
 RESIDENT = 264  # Thread blocks that an H100 runs at once.
 STAGES = 2  # Blocks of keys, and of values, in shared memory.
@@ -28,8 +28,6 @@ FP8_STAGES = 3  # These are half the size, and one more buffer takes a block onc
 WAVES = 4  # The grid fills the card this often. Any more tiles are second turns for its blocks.
 PANEL = 128  # Columns of a staging buffer. Wider rows would meet in the same memory banks.
 KEYS, VALUES = 0, 1
-MATRIX = plgpu.Layout.WGMMA
-COLUMN = plgpu.Layout.WGMMA.reduce(1)
 # For widening FP8: each lane reads eight numbers at a time.
 EIGHTS = plgpu.Layout.TILED(
     plgpu.Tiling(((16, 64), (4, 64), (8,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
@@ -48,7 +46,7 @@ def tiling(
         # The sums of 64 rows take half of the registers, and the stages most of the shared memory.
         height = 64
         resident //= 2
-    parts = 32 if rows <= 16 else 16 if rows <= 64 else 8
+    parts = 64 if rows == 1 else 32 if rows <= 16 else 16 if rows <= 64 else 8
     return Tiling(tokens, rows, page_size, group, height, parts, pl.cdiv(resident, kv_heads))
 
 
@@ -137,11 +135,7 @@ def run_tiles(
         },
         grid=(workers * kv_heads,),
         grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True,
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-            reduction_scratch_bytes=0,
-        ),
+        compiler_params=compiler_params(approx_math=True),
     )(by_head, pages.reshape(-1, tiling.page_size, head_dim), table, work)
 
 

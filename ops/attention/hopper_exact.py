@@ -14,11 +14,19 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve.ops.attention import hopper
-from jaxserve.ops.attention.hopper import MATRIX, no_keys, spans
+from jaxserve.ops.attention.hopper import no_keys, spans
 from jaxserve.ops.attention.merge import MASKED, overlay
 from jaxserve.ops.attention.segments import SEGMENTS, ExactTiling, Sums, segment_end, segment_of
 from jaxserve.ops.attention.tiles import BLOCK, Tile
-from jaxserve.ops.mosaic import WARPS, load, row_for_each_warp, spread, store
+from jaxserve.ops.mosaic import (
+    MATRIX,
+    WARPS,
+    compiler_params,
+    load,
+    row_for_each_warp,
+    spread,
+    store,
+)
 
 HEIGHT = 64  # The float32 sums of a taller tile would leave room for one thread block only.
 # Columns of a staging buffer. In float32 that is the bytes of one of `hopper.py`. The queries' are
@@ -205,8 +213,6 @@ def _merge(tiling: ExactTiling, parts: Sums, work: jax.Array, dtype: Any) -> jax
         scratch_types=[plgpu.SMEM((height, head_dim), dtype)],
         grid=(rows, kv_heads),
         grid_names=("token", "head"),
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
-        ),
+        compiler_params=compiler_params(approx_math=True),
     )(*parts, work)
     return merged.reshape(rows, kv_heads, group, head_dim)

@@ -14,9 +14,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve.ops.attention.merge import MASKED
 from jaxserve.ops.attention.tiles import Tiling
-from jaxserve.ops.mosaic import WARPS, load, row_for_each_warp, spread
+from jaxserve.ops.mosaic import WARPS, compiler_params, load, row_for_each_warp, spread
 
-TOGETHER = 4  # Parts whose loads are in flight at once. More is slower for large batches.
+IN_REGISTERS = 2**14  # numbers of the parts whose loads a thread block has in flight
 
 
 def merge(tiling: Tiling, partial: jax.Array, log_weights: jax.Array, work: jax.Array) -> jax.Array:
@@ -27,6 +27,9 @@ def merge(tiling: Tiling, partial: jax.Array, log_weights: jax.Array, work: jax.
     height = pl.cdiv(group, WARPS) * WARPS
     matrix = row_for_each_warp(head_dim)
     column = matrix.reduce(1)
+    # Few rows have many parts, and wait for each round of loads. Many rows would load unused ones.
+    fitting = [size for size in (8, 16) if size * height * head_dim <= IN_REGISTERS]
+    together = max([4, *(size for size in fitting if 4 * size <= tiling.parts)])
 
     def across(x: jax.Array) -> jax.Array:
         return spread(x, (height, head_dim), 0, matrix)
@@ -51,7 +54,7 @@ def merge(tiling: Tiling, partial: jax.Array, log_weights: jax.Array, work: jax.
 
         def add_parts(step: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             output, peak, total = carry
-            parts = [load_part(step * TOGETHER + i) for i in range(TOGETHER)]
+            parts = [load_part(step * together + i) for i in range(together)]
             new_peak = functools.reduce(lax.max, (log_weight for _, log_weight in parts), peak)
             decay = jnp.exp2(peak - new_peak)
             output *= across(decay)
@@ -67,7 +70,7 @@ def merge(tiling: Tiling, partial: jax.Array, log_weights: jax.Array, work: jax.
             plgpu.layout_cast(jnp.full((height,), MASKED, jnp.float32), column),
             plgpu.layout_cast(jnp.zeros((height,), jnp.float32), column),
         )
-        steps = lax.div(work[tiling.work_size - 1] + (TOGETHER - 1), TOGETHER)
+        steps = lax.div(work[tiling.work_size - 1] + (together - 1), together)
         # With a first step that is certain, its loads need not wait for `steps` to arrive.
         output, _, total = lax.fori_loop(0, lax.max(steps, 1), add_parts, empty)
         staging[...] = (output * across(1 / total)).astype(staging.dtype)
@@ -75,15 +78,13 @@ def merge(tiling: Tiling, partial: jax.Array, log_weights: jax.Array, work: jax.
         plgpu.copy_smem_to_gmem(staging.at[:group], merged.at[heads_of(token, group)])
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    assert tiling.parts % TOGETHER == 0
+    assert tiling.parts % together == 0
     merged = plgpu.kernel(
         merge_attention,
         out_type=jax.ShapeDtypeStruct((tiling.rows * kv_heads * group, head_dim), partial.dtype),
         scratch_types=[plgpu.SMEM((height, head_dim), partial.dtype)],
         grid=(tiling.rows, kv_heads),
         grid_names=("token", "head"),
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
-        ),
+        compiler_params=compiler_params(approx_math=True),
     )(partial, log_weights, work)
     return merged.reshape(tiling.rows, kv_heads, group, head_dim)

@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxserve.ops.attention import kv
 from jaxserve.ops.attention.qkv import QKV
 from jaxserve.ops.exact.xla import shortened
-from jaxserve.ops.mosaic import WARPS, load, row_for_each_warp, spread, store
+from jaxserve.ops.mosaic import WARPS, compiler_params, load, row_for_each_warp, spread, store
 
 PREFETCHED = 256  # Elements of `work` for each thread block: the most that one copy can take.
 
@@ -149,11 +149,7 @@ def rotate_and_write(
             grid=(pl.cdiv(tokens, height), kv_heads, heads),
             grid_names=("tokens", "kv_head", "head"),
         ),
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True,
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-            reduction_scratch_bytes=0,
-        ),
+        compiler_params=compiler_params(approx_math=True),
     )(*operands.values(), cache)
     # Attention swaps the axes back, and XLA drops both swaps.
     return by_head.swapaxes(0, 1)[:tokens], jax.freeze(cache).reshape(pages.shape)

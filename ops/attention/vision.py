@@ -20,7 +20,7 @@ def full_attention(
     """Every patch sees the whole image. The queries take turns, a block at a time."""
     patches, heads, head_dim = q.shape
     fitting = max(MAX_SCORES // (heads * patches), 1)
-    block = patches if fitting >= patches else math.gcd(patches, 1 << fitting.bit_length() - 1)
+    block = patches if fitting >= patches else math.gcd(patches, 1 << (fitting.bit_length() - 1))
     blocks = q.reshape(-1, block, heads, head_dim).swapaxes(1, 2)
     k, v = k.swapaxes(0, 1), v.swapaxes(0, 1)
 

@@ -22,8 +22,17 @@ from jaxserve.ops.delta.hopper_rows import DIM, silu, unit
 from jaxserve.ops.delta.inputs import LINE, DeltaInputs
 from jaxserve.ops.delta.runs import Runs
 from jaxserve.ops.delta.state import States, folded_before
-from jaxserve.ops.linear.product import COLUMN, MATRIX, ROW, STRIP
-from jaxserve.ops.mosaic import load, row_for_each_warp, spread, store
+from jaxserve.ops.mosaic import (
+    COLUMN,
+    MATRIX,
+    ROW,
+    STRIP,
+    compiler_params,
+    load,
+    row_for_each_warp,
+    spread,
+    store,
+)
 
 HEIGHT = 64
 SLAB = 16  # tokens that are convolved at once
@@ -93,11 +102,7 @@ def mix(
         delta_pages,
         out_type=jax.ShapeDtypeStruct((tokens, inputs.value_heads * DIM), dtype),
         mesh=plgpu.Mesh(grid=(workers, inputs.value_heads), grid_names=("worker", "head")),
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True,
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-            reduction_scratch_bytes=0,
-        ),
+        compiler_params=compiler_params(approx_math=True),
     )(
         inputs.projected.reshape(tokens, -1, DIM),
         inputs.gates(),

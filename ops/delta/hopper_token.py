@@ -26,7 +26,7 @@ from jaxserve.ops.delta.hopper_rows import DIM, silu, unit
 from jaxserve.ops.delta.inputs import DeltaInputs
 from jaxserve.ops.delta.runs import Runs
 from jaxserve.ops.delta.state import States
-from jaxserve.ops.mosaic import WARPS, load, row_for_each_warp, spread, store
+from jaxserve.ops.mosaic import WARPS, compiler_params, load, row_for_each_warp, spread, store
 
 TOKENS = 4  # whose loads a warp has in flight
 ROWS = 16  # of the matrix, whose loads a warp has in flight
@@ -130,11 +130,7 @@ def mix(inputs: DeltaInputs, states: States, runs: Runs, page_size: int) -> jax.
         out_type=jax.ShapeDtypeStruct((rows, key_heads, group, DIM), states.recent.dtype),
         grid=(rows, key_heads // WARPS, group),
         grid_names=("row", "heads", "member"),
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True,
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-            reduction_scratch_bytes=0,
-        ),
+        compiler_params=compiler_params(approx_math=True),
     )(
         states.matrices.reshape(count, key_heads, group, DIM, DIM),
         states.recent,

@@ -1,6 +1,6 @@
 """A layer's recurrent states, and how a step's runs find and leave them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -54,19 +54,35 @@ def run_of_each(tokens: jax.Array, runs: Runs) -> jax.Array:
     return jnp.maximum(has_begun.sum(axis=1) - 1, 0)
 
 
-def remember(states: States, inputs: DeltaInputs, runs: Runs, page_size: int) -> States:
-    """Puts the end of each run in the rings, and notes how far its matrix has come."""
+class Places(NamedTuple):
+    """What each token writes. Every field is int32 [tokens]. A row past the end is not written."""
+
+    states: Any  # the row whose rings take the token
+    entries: Any
+    ended: Any  # the same row, if the token is the last of its run
+    folded: Any  # the tokens in that row's matrix after the step
+
+
+def find_places(states: States, runs: Runs, tokens: int, page_size: int) -> Places:
     count, ring, *_ = states.recent.shape
-    tokens = jnp.arange(len(inputs.projected))
-    own = Runs(*jnp.stack(runs)[:, run_of_each(tokens, runs)])
-    offsets = tokens - own.tokens
+    indices = jnp.arange(tokens)
+    own = Runs(*jnp.stack(runs)[:, run_of_each(indices, runs)])
+    offsets = indices - own.tokens
     is_kept = (offsets >= jnp.maximum(own.counts - ring, 0)) & (offsets < own.counts)
-    entries = jnp.where(is_kept, own.states, count), (own.starts + offsets) % ring
-    rows = jnp.where(runs.counts > 0, runs.states, count)
-    folded = (runs.starts + runs.certain) // page_size * page_size
+    return Places(
+        states=jnp.where(is_kept, own.states, count),
+        entries=(own.starts + offsets) % ring,
+        ended=jnp.where(offsets == own.counts - 1, own.states, count),
+        folded=(own.starts + own.certain) // page_size * page_size,
+    )
+
+
+def remember(states: States, inputs: DeltaInputs, places: Places) -> States:
+    """Puts the end of each run in the rings, and notes how far its matrix has come."""
+    entries = places.states, places.entries
     qkv = inputs.projected[:, :, : inputs.channels]
     return states._replace(
-        folded=states.folded.at[rows, 0].set(folded, mode="drop"),
+        folded=states.folded.at[places.ended, 0].set(places.folded, mode="drop"),
         recent=states.recent.at[entries].set(qkv, mode="drop", unique_indices=True),
         gates=states.gates.at[entries].set(inputs.gates(), mode="drop", unique_indices=True),
     )

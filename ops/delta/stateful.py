@@ -1,5 +1,6 @@
 """The engine's Gated DeltaNet: it goes on from each sequence's state, and leaves the new one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import jax
@@ -9,7 +10,7 @@ from jaxserve.ops.backend import Backend
 from jaxserve.ops.delta import xla
 from jaxserve.ops.delta.inputs import DeltaInputs
 from jaxserve.ops.delta.runs import Runs
-from jaxserve.ops.delta.state import States, folded_before, remember, run_of_each
+from jaxserve.ops.delta.state import States, find_places, folded_before, remember, run_of_each
 
 TOGETHER = 16  # runs that XLA takes at a time
 
@@ -34,34 +35,37 @@ class StatefulDelta:
     def _with_xla(self, inputs: DeltaInputs, states: States) -> tuple[jax.Array, States]:
         together = 1 if self.backend.exact else min(TOGETHER, len(self.runs.counts))
         normed, matrices = xla.mix(inputs, states, self.runs, self.page_size, together)
-        return self._remember(inputs, normed, states._replace(matrices=matrices))
+        return self._remember(remember, inputs, normed, states._replace(matrices=matrices))
 
     def _with_kernels(self, inputs: DeltaInputs, states: States) -> tuple[jax.Array, States]:
-        from jaxserve.ops.delta import hopper_page, hopper_token
+        from jaxserve.ops.delta import hopper_page, hopper_rings, hopper_token
         from jaxserve.ops.mosaic import WARPS
 
         runs = self.runs
         multiprocessors = self.backend.multiprocessors
-        # The two kernels round differently.
-        has_both = not (self.backend.exact or inputs.key_heads % WARPS)
+        fills_warps = inputs.key_heads % WARPS == 0
+        has_both = fills_warps and not self.backend.exact  # The two kernels round differently.
         leaves_page_open = runs.starts + 1 < folded_before(states, runs) + self.page_size
         is_single = (runs.counts == 1) & leaves_page_open & has_both
+        # Otherwise XLA works this out again after `folded` is written, and so copies `folded`.
+        ones = jax.lax.optimization_barrier(is_single.astype(jnp.int32))
 
-        others = runs._replace(counts=jnp.where(is_single, 0, runs.counts))
+        others = runs._replace(counts=runs.counts - ones)
         normed, matrices = hopper_page.mix(inputs, states, others, self.page_size, multiprocessors)
-        normed, states = self._remember(inputs, normed, states._replace(matrices=matrices))
+        write = hopper_rings.remember if fills_warps else remember
+        normed, states = self._remember(write, inputs, normed, states._replace(matrices=matrices))
         tokens = jnp.arange(len(normed))
         if has_both:
-            singles = runs._replace(counts=is_single.astype(jnp.int32))
-            decoded = hopper_token.mix(inputs, states, singles, self.page_size)
+            decoded = hopper_token.mix(inputs, states, runs._replace(counts=ones), self.page_size)
             rows = run_of_each(tokens, runs)
-            normed = jnp.where(is_single[rows, None], decoded[rows], normed)
+            normed = jnp.where(ones[rows, None] > 0, decoded[rows], normed)
         is_padding = tokens >= (runs.tokens + runs.counts).max()
         return jnp.where(is_padding[:, None], 0, normed), states
 
     def _remember(
-        self, inputs: DeltaInputs, normed: jax.Array, states: States
+        self, write: Callable[..., States], inputs: DeltaInputs, normed: jax.Array, states: States
     ) -> tuple[jax.Array, States]:
         # The rings are written only after they have been read, or XLA would copy them.
         normed, states = jax.lax.optimization_barrier((normed, states))
-        return normed, remember(states, inputs, self.runs, self.page_size)
+        places = find_places(states, self.runs, len(normed), self.page_size)
+        return normed, write(states, inputs, places)

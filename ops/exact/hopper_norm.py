@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxserve.ops.mosaic import WARPS, load, row_for_each_warp, spread, store
+from jaxserve.ops.mosaic import WARPS, compiler_params, load, row_for_each_warp, spread, store
 from jaxserve.ops.norm import Norm
 
 
@@ -40,7 +40,5 @@ def rms_norm(x: jax.Array, norm: Norm) -> jax.Array:
         out_type=jax.ShapeDtypeStruct(padded.shape, x.dtype),
         grid=(len(padded) // WARPS,),
         grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0
-        ),
+        compiler_params=compiler_params(),
     )(padded, norm.scale)[:rows]

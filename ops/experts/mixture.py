@@ -59,7 +59,10 @@ def _in_fp8(
     from jaxserve.ops.fp8 import hopper
 
     weights = quantized(gate_up), quantized(down)
-    return hopper.experts(multiprocessors, x, *weights, tiles.sources, tiles.owners, tiles.used)
+    into_tiles = partial(_scattered, tiles)
+    return hopper.experts(
+        multiprocessors, x, *weights, into_tiles, tiles.sources, tiles.owners, tiles.used
+    )
 
 
 def _in_floats(

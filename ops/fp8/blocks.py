@@ -1,7 +1,7 @@
 """How `product` cuts an FP8 product into blocks.
 
 Every choice that fits the card gets an estimate of its cycles, and the least wins. The rates come
-from an H100's specification and from the bfloat16 kernels. `benchmarks/fp8.py` times the choices.
+from an H100's specification and from `benchmarks/fp8.py`, which times the choices.
 """
 
 from __future__ import annotations
@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeGuard
 
 from jaxserve.ops.fp8.quantized import GROUP, FP8Weight
-from jaxserve.ops.linear.blocks import SLAB, cdiv, count_blocks, count_teams, round_up
+from jaxserve.ops.linear.blocks import SLAB, Teamwork, cdiv, count_teams, round_up
 
 SHARED_BYTES = 221 * 1024  # For the stages and the result. Barriers and vectors take the rest.
 STAGE_BYTES = 48 * 1024  # A step has a fixed cost, so narrow blocks take deep ones, up to this.
 MEMORY_A_CYCLE = 1750  # bytes that the whole card reads from device memory
-FETCHED_A_CYCLE = 32  # bytes that a multiprocessor gets from the L2 cache, while the others do too
+FETCHED_A_CYCLE = 48  # bytes that a multiprocessor gets from the L2 cache, while the others do too
 KERNEL_CYCLES = 4000  # for one more small kernel
 WAIT_CYCLES = 100  # from the end of a product until its sums can be read
 
@@ -33,26 +33,10 @@ class Problem(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Blocks:
-    """The static sizes of one product's kernel."""
+class Blocks(Teamwork):
+    """Its depth is a multiple of GROUP."""
 
-    workers: int  # warpgroups that multiply
-    height: int  # rows of each worker: one slab or two
-    columns: int  # of the result, in a block
-    depth: int  # inputs in a stage: a multiple of GROUP
-    stages: int
-    teams: int  # clusters of thread blocks, which share out the blocks
-    shared: str = ""  # "x" or "weight", if a team is a pair that fetches half of that each
-    splits: int = 1  # ranges of the inputs that are summed apart
     quantizes: bool = False  # whether the result is in FP8, with a block's columns as a group
-
-    @property
-    def rows(self) -> int:
-        return self.workers * self.height
-
-    def counts(self, rows: int, outputs: int) -> tuple[int, int]:
-        """The teams' blocks down the result, and across it."""
-        return count_blocks(rows, outputs, self.rows, self.columns, self.shared)
 
     def together(self, halves: int) -> int:
         """The groups of a stage that are multiplied at once, each into sums of its own."""
@@ -168,9 +152,13 @@ def estimated_cycles(problem: Problem, blocks: Blocks) -> float:
     groups = round_up(cdiv(problem.inputs, blocks.splits), blocks.depth) // GROUP
     finishing = 500 + 3 * slabs * width
     down, across = blocks.counts(problem.rows, problem.outputs)
-    turns = cdiv(blocks.splits * down * across, blocks.teams)
-    reading = problem.halves * problem.outputs * problem.inputs / MEMORY_A_CYCLE
-    cycles = _overlapped(turns * (groups * group + finishing), reading)
+    count = blocks.splits * down * across
+    reading = problem.halves * problem.outputs * problem.inputs / MEMORY_A_CYCLE / count
+    # A last turn with few teams takes a whole block's time, and leaves the memory idle.
+    turns, left = divmod(count, blocks.teams)
+    cycles = turns * _overlapped(groups * group + finishing, blocks.teams * reading)
+    if left:
+        cycles += _overlapped(groups * group + finishing, left * reading)
 
     if blocks.splits > 1 or (problem.wants_fp8 and not blocks.quantizes):
         passed_on = 2 * (blocks.splits + 1) * problem.rows * problem.outputs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -65,6 +66,7 @@ def experts(
     x: jax.Array,  # [tokens, hidden]
     gate_up: Quantized,  # [experts, 2, inner, hidden]
     down: Quantized,  # [experts, 1, hidden, inner]
+    into_tiles: Callable[[jax.Array], jax.Array],  # from a row for each token to the tiles' rows
     sources: jax.Array,  # [tiles * height]: each row's token
     owners: jax.Array,  # [tiles]
     used: jax.Array,  # [1]: the tiles that have an expert, which come first
@@ -80,7 +82,7 @@ def experts(
 
     tokens = quantize_input(x, gate_up, None, is_normed=True)
     # As bytes, since XLA would widen FP8 values to move them.
-    values = tokens.values.view(jnp.uint8)[sources].view(tokens.values.dtype)
+    values = into_tiles(tokens.values.view(jnp.uint8)[: len(x)]).view(tokens.values.dtype)
     inner = grouped(Quantized(values, tokens.scales[:, sources], tokens.group), gate_up, True)
     if not isinstance(inner, Quantized):
         inner = quantize_input(inner, down, None, is_normed=False)

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve.ops.fp8.quantized import GROUP, Quantized
-from jaxserve.ops.mosaic import WARPS, load, row_for_each_warp, spread, store
+from jaxserve.ops.mosaic import WARPS, compiler_params, load, row_for_each_warp, spread, store
 from jaxserve.ops.norm import Norm
 
 
@@ -28,10 +28,12 @@ class Sizes(NamedTuple):
 
 
 def choose_sizes(weight: Quantized) -> Sizes:
-    """A warp reads two rows of the weight, with 4 KiB in flight."""
+    """The fastest that `benchmarks/fp8.py` found. In a gate, two outputs are four rows."""
     halves, _, inputs = weight.shape
-    chunk = GROUP if weight.has_groups else math.gcd(inputs, 512)
-    return Sizes(2 // halves, chunk, min(8, 2048 // chunk))
+    chunk = GROUP if weight.has_groups else math.gcd(inputs, 256 * halves)
+    chunks = inputs // chunk
+    rounds = pl.cdiv(chunks, min(8, 2048 // chunk))
+    return Sizes(2, chunk, pl.cdiv(chunks, rounds))
 
 
 def matvec(
@@ -107,9 +109,7 @@ def matvec(
         out_type=jax.ShapeDtypeStruct((outputs,), x.dtype),
         grid=(outputs // shape[0],),
         grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0
-        ),
+        compiler_params=compiler_params(),
     )(*operands.values())[None]
 
 

@@ -8,7 +8,6 @@ That is also the second level of accumulation: the tensor cores keep only about 
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,9 +21,9 @@ from jax.typing import DTypeLike
 
 from jaxserve.ops.fp8.blocks import Blocks
 from jaxserve.ops.fp8.quantized import FP8, GROUP, Quantized, reciprocal, scale_for
+from jaxserve.ops.linear import teams
 from jaxserve.ops.linear.blocks import SLAB, round_up
-from jaxserve.ops.linear.product import BAND, COLUMN, MATRIX, ROW
-from jaxserve.ops.mosaic import load, spread, store
+from jaxserve.ops.mosaic import COLUMN, MATRIX, ROW, load, spread, store
 
 Sums = list[list[jax.Array]]  # [SLAB, columns] for each slab and each half
 
@@ -73,23 +72,9 @@ def product(arrays: Arrays, blocks: Blocks, rows: int, dtype: DTypeLike) -> Any:
         named = dict(zip([*operands, *results], refs, strict=True))
         _ThreadBlock(blocks, Arrays(**named), _Shared(**scratch), dtype).run()
 
-    cluster: dict[str, Any] = {"cluster": (2,), "cluster_names": ("member",)}
-    out, *scales = plgpu.kernel(
-        fp8_linear,
-        out_type=tuple(results.values()),
-        scratch_types=_scratch_types(blocks, arrays, rows, out_dtype),
-        grid=(blocks.teams,),
-        grid_names=("team",),
-        num_threads=blocks.workers + 1,
-        thread_name="role",
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True,
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-            reduction_scratch_bytes=0,
-            unsafe_no_auto_barriers=True,
-        ),
-        **(cluster if blocks.shared else {}),
-    )(*operands.values())
+    scratch_types = _scratch_types(blocks, arrays, rows, out_dtype)
+    kernel = teams.kernel(fp8_linear, blocks, tuple(results.values()), scratch_types)
+    out, *scales = kernel(*operands.values())
     return Quantized(out[0], scales[0], GROUP) if blocks.quantizes else out
 
 
@@ -103,8 +88,6 @@ def _scratch_types(blocks: Blocks, arrays: Arrays, rows: int, dtype: DTypeLike) 
     weight_has_groups = len(arrays.weight_scales) > 1
     scale_copies = x_has_groups + halves * weight_has_groups
     vector_copies = 1 + halves - scale_copies + (arrays.bias is not None)
-    cluster_barrier = functools.partial(plgpu.ClusterBarrier, collective_axes=("member",))
-    stage_barrier = cluster_barrier if blocks.shared else plgpu.Barrier
 
     def swizzled(shape: tuple[int, ...], dtype: DTypeLike, row_bytes: int = 128) -> Any:
         tiling = plgpu.TilingTransform((8, row_bytes // jnp.dtype(dtype).itemsize))
@@ -120,7 +103,7 @@ def _scratch_types(blocks: Blocks, arrays: Arrays, rows: int, dtype: DTypeLike) 
         "weights": swizzled((stages, halves * blocks.columns, blocks.depth), FP8, tile),
         "staging": staging((workers, SLAB, blocks.columns), dtype),
         "filled": plgpu.Barrier(num_arrivals=1 + halves + scale_copies, num_barriers=stages),
-        "emptied": stage_barrier(num_arrivals=workers, num_barriers=stages),
+        "emptied": teams.emptied_barriers(blocks),
         "x_scales": floats(workers, blocks.height),
         "weight_scales": floats(workers, halves, padded),
     }
@@ -153,7 +136,7 @@ class _Corner(NamedTuple):
 
 @dataclass
 class _ThreadBlock:
-    """The code of one thread block. Its team takes a block of the result each turn."""
+    """The code of one thread block."""
 
     blocks: Blocks
     arrays: Arrays
@@ -164,49 +147,20 @@ class _ThreadBlock:
         arrays = self.arrays
         _, self.halves, outputs, inputs = arrays.weight.shape
         self.steps = pl.cdiv(inputs, self.blocks.depth * self.blocks.splits)
-        self.down, self.across = self.blocks.counts(arrays.out.shape[1], outputs)
         self.x_has_groups = arrays.x_scales.shape[0] > 1
         self.weight_has_groups = arrays.weight_scales.shape[0] > 1
-        self.team = lax.axis_index("team")
-        self.role = lax.axis_index("role")
+        counts = self.blocks.counts(arrays.out.shape[1], outputs)
+        self.team = teams.Team(self.blocks, *counts, arrays.used)
+        self.role = self.team.role
 
     def run(self) -> None:
-        blocks = self.blocks
-        down = self.down if self.arrays.used is None else self.arrays.used[0]
-        count = blocks.splits * down * self.across
-        turns = lax.div(count - self.team + (blocks.teams - 1), blocks.teams)
-
-        @pl.when(self.role == blocks.workers)
-        def _fetcher() -> None:
-            if blocks.workers > 1:
-                plgpu.set_max_registers(40 if blocks.workers == 2 else 32, action="decrease")
-            pl.loop(0, turns)(self.fetch)
-            if blocks.shared:
-                # A thread block must outlive its partner's last signals to it.
-                used = lax.min(turns * self.steps, blocks.stages)
-                pl.loop(0, used)(lambda stage: plgpu.barrier_wait(self.shared.emptied.at[stage]))
-
-        @pl.when(self.role < blocks.workers)
-        def _worker() -> None:
-            if blocks.workers > 1:
-                plgpu.set_max_registers(232 if blocks.workers == 2 else 160, action="increase")
-            pl.loop(0, turns)(self.work)
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        registers = {1: None, 2: (40, 232), 3: (32, 160)}[self.blocks.workers]
+        self.team.run(self.fetch, self.work, self.steps, self.shared.emptied, registers)
 
     def corner(self, turn: jax.Array) -> _Corner:
         blocks = self.blocks
         owners = self.arrays.owners
-        bands = range(1, BAND + 1) if owners is None else [1]
-        band = max(size for size in bands if self.down % size == 0)
-        block = turn * blocks.teams + self.team
-        split = lax.rem(block, blocks.splits)
-        block = lax.div(block, blocks.splits)
-        row = lax.div(block, band * self.across) * band + lax.rem(block, band)
-        column = lax.rem(lax.div(block, band), self.across)
-        if blocks.shared == "x":
-            column = 2 * column + lax.axis_index("member")
-        if blocks.shared == "weight":
-            row = 2 * row + lax.axis_index("member")
+        split, row, column = self.team.place(turn)
         expert = 0 if owners is None else owners[row]
         return _Corner(split, expert, row * blocks.rows, column * blocks.columns)
 

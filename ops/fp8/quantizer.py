@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve.ops.fp8.quantized import FP8, GROUP, Quantized, reciprocal, scale_for
-from jaxserve.ops.mosaic import WARPS, load, row_for_each_warp, spread, store
+from jaxserve.ops.mosaic import WARPS, compiler_params, load, row_for_each_warp, spread, store
 from jaxserve.ops.norm import Norm
 
 TOGETHER = 16  # loads that a warp has in flight, at most
@@ -104,8 +104,6 @@ def quantize_rows(x: jax.Array, group: int, norm: Norm | None = None) -> Quantiz
         ),
         grid=(rows // WARPS, rounds if in_parts else 1),
         grid_names=("block", "part"),
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0
-        ),
+        compiler_params=compiler_params(),
     )(x, *([] if norm is None else [norm.scale]))
     return Quantized(values, scales, group)

@@ -35,21 +35,17 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Blocks:
-    """The static sizes of one product's kernel."""
+class Teamwork:
+    """The static sizes that a product's kernel has in any dtype. `teams.py` follows them."""
 
     workers: int  # warpgroups that multiply
     height: int  # rows of each worker: one slab or two
     columns: int  # of the result, in a block
     depth: int  # inputs in a stage
     stages: int
-    pitch: int  # rows of x from one stage to the next; with fewer than a block's, they overlap
     teams: int  # clusters of thread blocks, which share out the blocks
     shared: str = ""  # "x" or "weight", if a team is a pair that fetches half of that each
     splits: int = 1  # ranges of the inputs that are summed apart
-    fuses_norm: bool = False
-    always_fuses_addends: bool = False  # if not, XLA adds them to tall blocks
-    tile: int = 0  # rows that have one expert, in a grouped product. A block takes one tile.
 
     @property
     def rows(self) -> int:
@@ -58,11 +54,23 @@ class Blocks:
     @property
     def stride(self) -> int:
         """Rows from one block to the next."""
-        return self.tile or self.rows
+        return self.rows
 
     def counts(self, rows: int, outputs: int) -> tuple[int, int]:
         """The teams' blocks down the result, and across it."""
         return count_blocks(rows, outputs, self.stride, self.columns, self.shared)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blocks(Teamwork):
+    pitch: int  # rows of x from one stage to the next; with fewer than a block's, they overlap
+    fuses_norm: bool = False
+    always_fuses_addends: bool = False  # if not, XLA adds them to tall blocks
+    tile: int = 0  # rows that have one expert, in a grouped product. A block takes one tile.
+
+    @property
+    def stride(self) -> int:
+        return self.tile or self.rows
 
     @property
     def fuses_addends(self) -> bool:
@@ -265,7 +273,8 @@ def _fit(
     down, across = count_blocks(shape.rows, shape.outputs, rows, columns, shared)
     teams = min(splits * down * across, count_teams(multiprocessors, shared))
     fuses_norm = fuses_norm and depth >= 128
-    return Blocks(workers, height, columns, depth, stages, pitch, teams, shared, splits, fuses_norm)
+    sizes = workers, height, columns, depth, stages, teams, shared, splits
+    return Blocks(*sizes, pitch=pitch, fuses_norm=fuses_norm)
 
 
 def cdiv(x: int, y: int) -> int:

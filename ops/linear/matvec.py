@@ -17,10 +17,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jaxserve.ops.mosaic import WARPS, load, row_for_each_warp, spread, store
+from jaxserve.ops.mosaic import WARPS, compiler_params, load, row_for_each_warp, spread, store
 from jaxserve.ops.norm import Norm
 
-TOGETHER = 4  # loads of the weight that a warp has in flight
+IN_FLIGHT = 12288  # loads of the weight, by all warps together, that keep the memory busy
+
+
+def loads_together(rows: int) -> int:
+    """Chunks that a warp has in flight. A weight of few rows has few warps, so each takes more."""
+    return next((count for count in (4, 8) if count * rows >= IN_FLIGHT), 16)
 
 
 def matvec(
@@ -72,11 +77,12 @@ def matvec(
             return sums
 
         zeros = plgpu.layout_cast(jnp.zeros((WARPS, chunk), jnp.float32), matrix)
-        rounds, odd = divmod(width // chunk, TOGETHER)
+        together = loads_together(halves * outputs)
+        rounds, odd = divmod(width // chunk, together)
         sums = add_chunks(0, odd, [zeros] * (halves + bool(norm)))
         if rounds:
             sums = lax.fori_loop(
-                0, rounds, lambda i, sums: add_chunks(odd + i * TOGETHER, TOGETHER, sums), sums
+                0, rounds, lambda i, sums: add_chunks(odd + i * together, together, sums), sums
             )
         totals = [total.sum(axis=1) for total in sums]
         if norm:
@@ -95,7 +101,5 @@ def matvec(
         out_type=jax.ShapeDtypeStruct((outputs,), x.dtype if dtype is None else dtype),
         grid=(outputs // WARPS,),
         grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0
-        ),
+        compiler_params=compiler_params(),
     )(*inputs.values())[None]

@@ -20,18 +20,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jaxserve.ops.linear import teams
 from jaxserve.ops.linear.blocks import SLAB, Blocks
-from jaxserve.ops.mosaic import load, spread, store
+from jaxserve.ops.mosaic import COLUMN, MATRIX, ROW, STRIP, load, spread, store
 from jaxserve.ops.norm import Norm, rms_norm
-
-BAND = 8  # Blocks of rows that are worked on together, so that their x stays in the L2 cache.
-MATRIX = plgpu.Layout.WGMMA
-ROW = MATRIX.reduce(0)
-COLUMN = MATRIX.reduce(1)
-# For the norm: eight rows of 128 over all the lanes, so that few rows are little work.
-STRIP = plgpu.Layout.TILED(
-    plgpu.Tiling(((8, 128), (2, 64), (8,))), warp_dims=(-5,), lane_dims=(-4, -3, -2), vector_dim=-1
-)
 
 
 class _Arrays(NamedTuple):
@@ -125,25 +117,9 @@ def _run(
         arrays = _Arrays(**dict(zip([*operands, "out"], refs, strict=True)))
         _ThreadBlock(blocks, arrays, _Shared(**scratch), norm).run()
 
-    cluster: dict[str, Any] = {}
-    if blocks.shared:
-        cluster = {"cluster": (2,), "cluster_names": ("member",)}
-    return plgpu.kernel(
-        linear,
-        out_type=jax.ShapeDtypeStruct((blocks.splits, rows, outputs), dtype),
-        scratch_types=_scratch_types(blocks, rows, operands, dtype),
-        grid=(blocks.teams,),
-        grid_names=("team",),
-        num_threads=blocks.workers + 1,
-        thread_name="role",
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True,
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-            reduction_scratch_bytes=0,
-            unsafe_no_auto_barriers=True,
-        ),
-        **cluster,
-    )(*operands.values())
+    out_type = jax.ShapeDtypeStruct((blocks.splits, rows, outputs), dtype)
+    scratch_types = _scratch_types(blocks, rows, operands, dtype)
+    return teams.kernel(linear, blocks, out_type, scratch_types)(*operands.values())
 
 
 def _padded(x: jax.Array) -> jax.Array:
@@ -162,8 +138,6 @@ def _scratch_types(
     swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
     for_result = (plgpu.TilingTransform((8, 128 // result.itemsize)), plgpu.SwizzleTransform(128))
     if_aligned = for_result if _is_swizzled(rows, columns) else ()
-    cluster_barrier = functools.partial(plgpu.ClusterBarrier, collective_axes=("member",))
-    stage_barrier = cluster_barrier if blocks.shared else plgpu.Barrier
     # A slab may reach into the next stages' rows of x. Those rows of the result are never stored.
     x_rows = (stages - 1) * blocks.pitch + blocks.rows
     copies = 1 + halves + ("scale" in operands)
@@ -174,7 +148,7 @@ def _scratch_types(
         "weights": plgpu.SMEM((stages, halves * columns, blocks.depth), dtype, transforms=swizzled),
         "staging": plgpu.SMEM((workers, SLAB, columns), result, transforms=if_aligned),
         "filled": plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
-        "emptied": stage_barrier(num_arrivals=blocks.workers, num_barriers=stages),
+        "emptied": teams.emptied_barriers(blocks),
     }
     if "scale" in operands:
         types["scales"] = plgpu.SMEM((stages, blocks.depth), dtype)
@@ -194,7 +168,7 @@ def _is_swizzled(rows: int, columns: int) -> bool:
 
 @dataclass
 class _ThreadBlock:
-    """The code of one thread block. Its team, a cluster, takes a block of the result each turn."""
+    """The code of one thread block."""
 
     blocks: Blocks
     arrays: _Arrays
@@ -208,50 +182,19 @@ class _ThreadBlock:
         self.own_steps = pl.cdiv(self.inputs, blocks.depth * blocks.splits)
         extra_inputs = 0 if self.arrays.extra_x is None else self.arrays.extra_x.shape[1]
         self.steps = self.own_steps + pl.cdiv(extra_inputs, blocks.depth)
-        self.down, self.across = blocks.counts(rows, outputs)
-        self.team = lax.axis_index("team")
-        self.role = lax.axis_index("role")
+        self.team = teams.Team(blocks, *blocks.counts(rows, outputs), self.arrays.used)
+        self.role = self.team.role
 
     def run(self) -> None:
         blocks = self.blocks
-        down = self.arrays.used[0] if blocks.tile else self.down
-        count = blocks.splits * down * self.across
-        turns = lax.div(count - self.team + (blocks.teams - 1), blocks.teams)
         is_wide = blocks.workers == 2 and self.halves * blocks.columns > 192
-        moves_registers = blocks.height > SLAB or is_wide
-
-        @pl.when(self.role == blocks.workers)
-        def _fetcher() -> None:
-            if moves_registers:
-                plgpu.set_max_registers(40, action="decrease")
-            pl.loop(0, turns)(self.fetch)
-            if blocks.shared:
-                # A thread block must outlive its partner's last signals to it.
-                used = lax.min(turns * self.steps, blocks.stages)
-                pl.loop(0, used)(lambda stage: plgpu.barrier_wait(self.shared.emptied.at[stage]))
-
-        @pl.when(self.role < blocks.workers)
-        def _worker() -> None:
-            if moves_registers:
-                plgpu.set_max_registers(232, action="increase")
-            pl.loop(0, turns)(self.work)
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        registers = (40, 232) if blocks.height > SLAB or is_wide else None
+        self.team.run(self.fetch, self.work, self.steps, self.shared.emptied, registers)
 
     def corner(self, turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The split, first row and first column of this turn's block."""
-        blocks = self.blocks
-        bands = [1] if blocks.tile else range(1, BAND + 1)
-        band = max(size for size in bands if self.down % size == 0)
-        block = turn * blocks.teams + self.team
-        split = lax.rem(block, blocks.splits)
-        block = lax.div(block, blocks.splits)
-        row = lax.div(block, band * self.across) * band + lax.rem(block, band)
-        column = lax.rem(lax.div(block, band), self.across)
-        if blocks.shared == "x":
-            column = 2 * column + lax.axis_index("member")
-        if blocks.shared == "weight":
-            row = 2 * row + lax.axis_index("member")
-        return split, row * blocks.stride, column * blocks.columns
+        split, row, column = self.team.place(turn)
+        return split, row * self.blocks.stride, column * self.blocks.columns
 
     def fetch(self, turn: jax.Array) -> None:
         """The copy engine gives zeros for whatever lies past an edge."""

@@ -103,10 +103,10 @@ def test_exact_bits_in_the_interpreter():
 @pytest.mark.parametrize(
     ("spec", "page", "tokens", "rows", "kernels"),
     [
-        (QWEN_9B, 32, 1, 1, 2),
-        (QWEN_9B, 32, 8192, 256, 2),
-        (Heads(16, 48), 64, 256, 256, 2),
-        (Heads(2, 8), 16, 256, 256, 1),  # The token kernel takes key heads in fours.
+        (QWEN_9B, 32, 1, 1, 3),
+        (QWEN_9B, 32, 8192, 256, 3),
+        (Heads(16, 48), 64, 256, 256, 3),
+        (Heads(2, 8), 16, 256, 256, 1),  # The other two kernels take key heads in fours.
     ],
 )
 def test_the_kernels_compile_and_no_state_is_copied(spec, page, tokens, rows, kernels):
