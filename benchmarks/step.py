@@ -1,6 +1,7 @@
-"""Times the decoding of one token a sequence against its floor, by sequences and by context.
+"""Times a step of decoding against its floor in bfloat16, by sequences and by context.
 
-python benchmarks/step.py [--shape 7b] [--gpu-memory-utilization 0.4]
+python benchmarks/step.py [--shape 7b] [--gpu-memory-utilization 0.4] [--kv-cache-dtype fp8]
+                          [--least-context 32000]
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ STEPS = 40
 CASES = [
     *((prompts, 1, 512) for prompts in (1, 2, 8, 16, 32, 64, 128, 192, 256)),
     *((1, 1, context) for context in (1024, 4096, 16384, 32000)),
+    (4, 1, 32000),
     (32, 8, 1024),
     (32, 8, 4096),
 ]
@@ -50,10 +52,12 @@ def time_steps(llm: LLM, prompts: int, n: int, context: int) -> tuple[float, flo
     return statistics.median(steps), statistics.median(host)
 
 
-def report(llm: LLM, shape: str) -> None:
+def report(llm: LLM, shape: str, least_context: int = 0) -> None:
     costs, plan = Costs(shape), llm.memory_plan
     print("prompts  samples  context  token ms  floor ms   host ms")
     for prompts, n, context in CASES:
+        if context < least_context:
+            continue
         if prompts * (context + n * 1.5 * STEPS) > plan.pages * plan.page_size:
             print(f"{prompts:>7}  {n:>7}  {context:>7}   too large for the KV pages")
             continue
@@ -67,5 +71,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="7b")
     parser.add_argument("--gpu-memory-utilization", type=float, default=0.4)
-    args = parser.parse_args()
-    report(random_llm(args.shape, gpu_memory_utilization=args.gpu_memory_utilization), args.shape)
+    parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
+    parser.add_argument("--least-context", type=int, default=0)
+    options = vars(parser.parse_args())
+    least_context = options.pop("least_context")
+    report(random_llm(**options), options["shape"], least_context)

@@ -19,7 +19,6 @@ import optax
 from jaxserve import LLM, SamplingParams
 from jaxserve.training import token_logprobs
 
-WIDTH = 20  # of every training batch, so that the update compiles once
 ANSWER_TOKENS = 6
 SUMS = list(itertools.product(range(10), repeat=2))
 # A fifth are never trained on, in either order.
@@ -47,7 +46,9 @@ def ask(llm, pairs, group):
 
 def training_batch(outputs, rewards):
     """Returns the tokens, where the answers are, and those tokens' logprobs and advantages."""
-    tokens = np.zeros((*rewards.shape, WIDTH), np.int32)
+    width = ANSWER_TOKENS + max(len(output.prompt_token_ids) for output in outputs)
+    width += -width % 4  # The update compiles for each width.
+    tokens = np.zeros((*rewards.shape, width), np.int32)
     answered = np.zeros(tokens.shape, bool)
     sampled = np.zeros(tokens.shape, np.float32)
     for i, output in enumerate(outputs):
@@ -60,7 +61,7 @@ def training_batch(outputs, rewards):
     # What makes it GRPO: an answer is judged against the others to the same question.
     scores = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, keepdims=True) + 1e-4)
     advantages = scores[..., None] * answered / answered.sum()
-    return [x.reshape(-1, WIDTH) for x in (tokens, answered, sampled, advantages)]
+    return [x.reshape(-1, width) for x in (tokens, answered, sampled, advantages)]
 
 
 def main(argv=None):

@@ -1,5 +1,6 @@
 """Rollouts from groups of ranks, each rank with one device and prompts of its own.
 
+pip install torch
 torchrun --nproc-per-node 3 examples/torchrun_rollouts.py
 torchrun --nproc-per-node 8 examples/torchrun_rollouts.py --model Qwen/Qwen2.5-7B-Instruct --size 4
 """

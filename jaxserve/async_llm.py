@@ -19,7 +19,7 @@ from jaxserve.engine.loras import LoRARequests
 from jaxserve.engine.offload import off_loop
 from jaxserve.engine.submission import Submission
 from jaxserve.engine.thread import EngineThread
-from jaxserve.engine.updates import Adapter, Weights
+from jaxserve.engine.updates import PeftAdapter, Weights
 from jaxserve.engine_args import EngineArgs
 from jaxserve.errors import EngineDeadError
 from jaxserve.lora.request import LoRARequest
@@ -160,7 +160,7 @@ class AsyncLLM(EngineInfo):
         """As `LLM.load_weights`, between two steps. Requests under way go on with the new ones."""
         return await self._call(lambda engine: engine.load_weights(weights))
 
-    async def merge_lora(self, adapter: Adapter, config: Any = None) -> int:
+    async def merge_lora(self, adapter: PeftAdapter, config: Any = None) -> int:
         return await self._call(lambda engine: engine.merge_lora(adapter, config))
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:

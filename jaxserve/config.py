@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jaxserve import vllm_options
+from jaxserve.checks import is_integer, is_number
 from jaxserve.speculation import Speculation
 
 MAX_LOGIT_BIASES = 4096  # of one request; every slot on the device has room for them
@@ -138,6 +138,9 @@ class EngineConfig:
                 refusals.append(str(error))
         if refusals:
             raise ValueError("\n".join(refusals))
+        self._check_combinations()
+
+    def _check_combinations(self) -> None:
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
             raise ValueError("give kv_cache_memory_bytes or num_gpu_blocks_override, not both")
         launched = self.distributed_executor_backend
@@ -187,16 +190,15 @@ def _checked(name: str, kind: str, value: Any) -> Any:
         return CHOICES[name][CHOICES[name].index(value)]
     if name in _RANGES:
         low, high = _RANGES[name]
-        require(_is_integer(value) and low <= value <= high, f"an integer from {low} to {high}")
+        require(is_integer(value) and low <= value <= high, f"an integer from {low} to {high}")
         return int(value)
     if name == "gpu_memory_utilization":
-        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        require(is_number and 0 < float(value) <= 1, "a number above 0 and at most 1")
+        require(is_number(value) and 0 < float(value) <= 1, "a number above 0 and at most 1")
         return float(value)
     if name == "devices":
         if isinstance(value, str) and value in ("cpu", "gpu"):
             return value
-        listed = isinstance(value, list | tuple) and all(map(_is_integer, value))
+        listed = isinstance(value, list | tuple) and all(map(is_integer, value))
         require(
             listed and len(value) == len(set(value)) > 0 and min(value) >= 0,
             '"cpu", "gpu" or a list of distinct GPU numbers',
@@ -205,7 +207,7 @@ def _checked(name: str, kind: str, value: Any) -> Any:
     if kind.startswith("Mapping"):
         require(isinstance(value, Mapping), "a dict")
         if name == "limit_mm_per_prompt":
-            counts = all(_is_integer(count) and count >= 0 for count in value.values())
+            counts = all(is_integer(count) and count >= 0 for count in value.values())
             require(
                 counts and set(value) <= {"image", "video", "audio"}, "counts by image or video"
             )
@@ -216,7 +218,3 @@ def _checked(name: str, kind: str, value: Any) -> Any:
         require(isinstance(value, str | os.PathLike) and value != "", "a name or a path")
         return os.fspath(value)
     return value
-
-
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)

@@ -23,7 +23,7 @@ _HEADROOM = 0.1
 class DiskCache:
     """A folder of checksummed entries, of bounded size, that only this user can have written.
 
-    Some entries are code. A cache that cannot be used costs time, and nothing else.
+    Some entries are code, so nobody else may write them. A failed read or write raises nothing.
     """
 
     def __init__(self, kind: str) -> None:

@@ -6,8 +6,9 @@ import argparse
 import dataclasses
 from typing import Any, Self
 
+from jaxserve import vllm_options
 from jaxserve.config import EngineConfig
-from jaxserve.flags import ENGINE_FIELDS, VLLM_FLAGS, VLLM_NAMES, add_engine_flags
+from jaxserve.flags import ENGINE_FIELDS, VLLM_FLAGS, add_engine_flags
 
 _Fields: Any = dataclasses.make_dataclass(
     "_Fields",
@@ -17,7 +18,7 @@ _Fields: Any = dataclasses.make_dataclass(
             (field.name, Any, dataclasses.field(default=field.default, repr=field.repr))
             for field in ENGINE_FIELDS
         ],
-        *[(name, Any, None) for name in VLLM_NAMES],
+        *[(name, Any, None) for name in vllm_options.ENGINE],
     ],
 )
 _FLAGS = ["model", *(field.name for field in ENGINE_FIELDS), *VLLM_FLAGS]

@@ -1,4 +1,4 @@
-"""What loading a model and loading a tokenizer have in common."""
+"""Paths that a user gives, and the names of a tokenizer's files."""
 
 import os
 import re

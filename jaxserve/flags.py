@@ -15,9 +15,8 @@ from jaxserve import vllm_options
 from jaxserve.config import CHOICES, EngineConfig
 
 ENGINE_FIELDS = [field for field in dataclasses.fields(EngineConfig) if field.name != "model"]
-VLLM_NAMES = [name for name in vllm_options.ENGINE if name not in EngineConfig.__annotations__]
 # vLLM's `add_cli_args` leaves these two names to the program.
-VLLM_FLAGS = [name for name in VLLM_NAMES if name not in ("chat_template", "task")]
+VLLM_FLAGS = [name for name in vllm_options.ENGINE if name not in ("chat_template", "task")]
 
 _SHORT = {
     "tensor_parallel_size": ["-tp"],
@@ -42,9 +41,10 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
 
 
 def add_engine_flags(parser: argparse.ArgumentParser, as_arguments: bool = False) -> None:
-    """With `as_arguments`, the namespace gets every option under its name, ready for `LLM`.
+    """Adds a flag for each of our engine options, and a hidden one for each of vLLM's.
 
-    Otherwise it gets those of our own that were given, and vLLM's for `given_vllm_options`.
+    With `as_arguments`, the namespace gets every option under its name, ready for `LLM`. Otherwise
+    it gets only those of our own that were given, and `given_vllm_options` reads vLLM's from it.
     """
     group = parser.add_argument_group("engine options")
     for field in ENGINE_FIELDS:

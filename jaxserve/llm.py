@@ -14,7 +14,7 @@ from jaxserve.engine.lock import EngineLock
 from jaxserve.engine.loras import LoRARequests
 from jaxserve.engine.scoring import Tokens, continuation_score, scoring_requests
 from jaxserve.engine.stepping import SteppedRequests
-from jaxserve.engine.updates import Adapter
+from jaxserve.engine.updates import PeftAdapter
 from jaxserve.engine_args import EngineArgs
 from jaxserve.inputs import PromptType
 from jaxserve.llm_engine import LLMEngine
@@ -189,7 +189,7 @@ class LLM(EngineControls):
             log.warning("Request %s failed: %s", request.id, errors[0])
         return self._engine.beam_output(request) if request.beams else self._engine.output(request)
 
-    def merge_lora(self, adapter: Adapter, config: Any = None) -> int:
+    def merge_lora(self, adapter: PeftAdapter, config: Any = None) -> int:
         """Merges a PEFT adapter in place of the last one, and returns the new weight version.
 
         Takes its folder, or its tensors with their `LoraConfig`. None restores the base model.

@@ -1,4 +1,4 @@
-"""What a request gives back."""
+"""What callers get back: the outputs of requests, and the engine's statistics."""
 
 from __future__ import annotations
 

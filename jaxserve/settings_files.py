@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import numbers
-import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
+
+from jaxserve.checks import is_number, refuse
 
 # Takes a field's name and value, and returns the value in its normal form or raises a ValueError.
 Check = Callable[[str, Any], Any]
@@ -54,8 +54,8 @@ def integer(low: float = -math.inf, high: float = math.inf) -> Check:
     """A whole float counts, since many writers of JSON have only one kind of number."""
 
     def check(field: str, value: Any) -> int:
-        if not (_is_number(value) and value == int(value) and low <= value <= high):
-            _refuse(field, value, f"an integer{_range(low, high)}")
+        if not (_is_finite(value) and value == int(value) and low <= value <= high):
+            refuse(field, value, f"an integer{_range(low, high)}")
         return int(value)
 
     return check
@@ -63,8 +63,8 @@ def integer(low: float = -math.inf, high: float = math.inf) -> Check:
 
 def number(low: float = -math.inf, high: float = math.inf) -> Check:
     def check(field: str, value: Any) -> float:
-        if not (_is_number(value) and low <= value <= high):
-            _refuse(field, value, f"a number{_range(low, high)}")
+        if not (_is_finite(value) and low <= value <= high):
+            refuse(field, value, f"a number{_range(low, high)}")
         return float(value)
 
     return check
@@ -72,9 +72,9 @@ def number(low: float = -math.inf, high: float = math.inf) -> Check:
 
 def positive(high: float = math.inf) -> Check:
     def check(field: str, value: Any) -> float:
-        if not (_is_number(value) and 0 < value <= high):
+        if not (_is_finite(value) and 0 < value <= high):
             most = f" and at most {high:g}" if high < math.inf else ""
-            _refuse(field, value, f"a number above 0{most}")
+            refuse(field, value, f"a number above 0{most}")
         return float(value)
 
     return check
@@ -82,13 +82,13 @@ def positive(high: float = math.inf) -> Check:
 
 def flag(field: str, value: Any) -> bool:
     if value not in (True, False):
-        _refuse(field, value, "true or false")
+        refuse(field, value, "true or false")
     return bool(value)
 
 
 def string(field: str, value: Any) -> str:
     if not isinstance(value, str):
-        _refuse(field, value, "a string")
+        refuse(field, value, "a string")
     return value
 
 
@@ -99,7 +99,7 @@ def optional(inner: Check) -> Check:
 def list_of(inner: Check) -> Check:
     def check(field: str, values: Any) -> list[Any]:
         if not isinstance(values, list | tuple):
-            _refuse(field, values, "a list")
+            refuse(field, values, "a list")
         return [inner(f"{field}[{index}]", value) for index, value in enumerate(values)]
 
     return check
@@ -127,22 +127,18 @@ def section(fields: Fields) -> Check:
 
     def check(field: str, values: Any) -> dict[str, Any]:
         if not isinstance(values, Mapping):
-            _refuse(field, values, "an object")
+            refuse(field, values, "an object")
         return checked(values, fields, prefix=f"{field}.")
 
     return check
 
 
-def _is_number(value: Any) -> bool:
-    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    return is_real and -1e300 < value < 1e300  # not NaN, and within a float's range
+def _is_finite(value: Any) -> bool:
+    # `math.isfinite` would raise on an integer that is too large for a float.
+    return is_number(value) and -1e300 < value < 1e300
 
 
 def _range(low: float, high: float) -> str:
     if high < math.inf:
         return f" from {low:.12g} to {high:.12g}"
     return f" of at least {low:.12g}" if low > -math.inf else ""
-
-
-def _refuse(field: str, value: Any, wanted: str) -> NoReturn:
-    raise ValueError(f"{field} must be {wanted}; got {reprlib.repr(value)}")

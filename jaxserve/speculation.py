@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-# A run of drafts then crosses one page boundary at most, with the smallest pages too.
-MOST_DRAFTS = 15
+from jaxserve.checks import is_integer
+
+# Less than the smallest page, so that a run of drafts crosses one page boundary at most.
+MAX_DRAFTS = 15
 _KEYS = ("method", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
 
 
@@ -34,8 +35,7 @@ class Speculation:
 
         def count(key: str, default: int, low: int, high: int) -> int:
             value = given.get(key, default)
-            is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-            if not (is_integer and low <= value <= high):
+            if not (is_integer(value) and low <= value <= high):
                 raise ValueError(
                     f"speculative_config: {key} must be an integer from {low} to {high}, "
                     f"not {value!r}"
@@ -44,7 +44,7 @@ class Speculation:
 
         shortest = count("prompt_lookup_min", 1, 1, 32)
         return cls(
-            drafts=count("num_speculative_tokens", 4, 1, MOST_DRAFTS),
+            drafts=count("num_speculative_tokens", 4, 1, MAX_DRAFTS),
             shortest_match=shortest,
             longest_match=count("prompt_lookup_max", max(shortest, 6), shortest, 32),
         )

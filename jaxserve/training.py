@@ -209,8 +209,7 @@ def _exact_backend(config: ModelConfig, dtype: DTypeLike) -> Backend:
     device = jax.config.values["jax_default_device"]
     if not isinstance(device, jax.Device):  # None, or the name of a platform
         device = jax.local_devices(backend=device)[0]
-    group = config.num_heads // config.attention.num_kv_heads
-    return Backend.choose("auto", device, dtype, config.head_dim, group, exact=True)
+    return Backend.choose("auto", device, dtype, config.head_dim, config.group_size, exact=True)
 
 
 def _image_features(model: Decoder, images: BatchImages, dtype: DTypeLike) -> Array:

@@ -9,13 +9,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-import reprlib
 import struct
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
+from jaxserve.checks import refuse
 from jaxserve.config import MAX_LOGIT_BIASES
 from jaxserve.sampling_params import (
     BeamSearchParams,
@@ -97,7 +97,7 @@ def check_sampling(params: SamplingParams, vocab_size: int, max_logprobs: int) -
         ),
     )
     if checked.max_tokens is not None and checked.min_tokens > checked.max_tokens:
-        _refuse("min_tokens", checked.min_tokens, f"at most max_tokens ({checked.max_tokens})")
+        refuse("min_tokens", checked.min_tokens, f"at most max_tokens ({checked.max_tokens})")
     if checked.stop and not checked.detokenize:
         raise ValueError("stop strings need detokenize=True; otherwise use stop_token_ids")
     if checked.structured_outputs and checked.ignore_eos:
@@ -115,10 +115,10 @@ def check_beam(params: BeamSearchParams) -> BeamSearchParams:
     """A normalised copy of `params`, in which `stop` and `bad_words` are lists."""
     _check_fields("params", params, BeamSearchParams)
     if _number("temperature", params.temperature, 0, MAX_TEMPERATURE) != 0:
-        _refuse("temperature", params.temperature, "0 in beam search, which does not sample")
+        refuse("temperature", params.temperature, "0 in beam search, which does not sample")
     never = isinstance(params.early_stopping, str) and params.early_stopping == "never"
     if not never and not isinstance(params.early_stopping, bool | np.bool_):
-        _refuse("early_stopping", params.early_stopping, 'True, False or "never"')
+        refuse("early_stopping", params.early_stopping, 'True, False or "never"')
     return BeamSearchParams(
         beam_width=_integer("beam_width", params.beam_width, 1, MAX_BEAM_WIDTH),
         max_tokens=_integer("max_tokens", params.max_tokens, 1, MAX_TOKENS),
@@ -138,25 +138,25 @@ def check_token_ids(field: str, ids: Any, vocab_size: int) -> np.ndarray:
     if isinstance(ids, np.ndarray) and ids.dtype != object:
         array = ids
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-            _refuse(field, ids, "a one-dimensional array of integer token ids")
+            refuse(field, ids, "a one-dimensional array of integer token ids")
     else:
         array = _integer_array(field, ids)
     if array.size and (array.min() < 0 or array.max() >= vocab_size):
         outside = int(array[(array < 0) | (array >= vocab_size)][0])
-        _refuse(field, outside, f"made of token ids from 0 to {vocab_size - 1}")
+        refuse(field, outside, f"made of token ids from 0 to {vocab_size - 1}")
     return array.astype(np.int32)
 
 
 def _integer_array(field: str, given: Any) -> np.ndarray:
     ids = _on_host(given)
     if not _is_list(ids):
-        _refuse(field, given, "a list of token ids")
+        refuse(field, given, "a list of token ids")
     if set(map(type, ids)) - {int}:
         ids = [_on_host(token) for token in ids]
         for token in ids:
             # NumPy would quietly turn True into 1 and 2.5 into 2.
             if isinstance(token, bool) or not isinstance(token, int):
-                _refuse(field, token, "made of integer token ids")
+                refuse(field, token, "made of integer token ids")
     try:
         # For a long list, struct is several times as fast as NumPy's own conversion.
         return np.frombuffer(struct.pack(f"{len(ids)}q", *ids), np.int64)
@@ -174,11 +174,11 @@ def _on_host(value: Any) -> Any:
 def check_text(field: str, text: Any) -> str:
     """`text`, if it is a string that UTF-8 can hold. A JSON string may hold a lone surrogate."""
     if not isinstance(text, str):
-        _refuse(field, text, "a string")
+        refuse(field, text, "a string")
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        _refuse(field, text[error.start], "valid Unicode, without lone surrogates")
+        refuse(field, text[error.start], "valid Unicode, without lone surrogates")
     return str(text)
 
 
@@ -216,10 +216,6 @@ def in_one_order(values: Iterable[Any]) -> list[Any]:
     return sorted(values, key=repr) if isinstance(values, set | frozenset) else list(values)
 
 
-def _refuse(field: str, value: Any, wanted: str) -> NoReturn:
-    raise ValueError(f"{field} must be {wanted}; got {reprlib.repr(value)}")
-
-
 @functools.cache
 def _field_names(kind: type) -> frozenset[str]:
     return frozenset(field.name for field in dataclasses.fields(kind))
@@ -227,7 +223,7 @@ def _field_names(kind: type) -> frozenset[str]:
 
 def _check_fields(field: str, params: Any, kind: type) -> None:
     if not isinstance(params, kind):
-        _refuse(field, params, f"a {kind.__name__}")
+        refuse(field, params, f"a {kind.__name__}")
     unknown = vars(params).keys() - _field_names(kind)
     if unknown:
         raise ValueError(f"{kind.__name__} has no option {', '.join(sorted(unknown))}; remove it")
@@ -235,13 +231,13 @@ def _check_fields(field: str, params: Any, kind: type) -> None:
 
 def _flag(field: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
-        _refuse(field, value, "True or False")
+        refuse(field, value, "True or False")
     return bool(value)
 
 
 def _integer(field: str, value: Any, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, _INTEGERS) or not low <= int(value) <= high:
-        _refuse(field, value, f"an integer from {low} to {high}")
+        refuse(field, value, f"an integer from {low} to {high}")
     return int(value)
 
 
@@ -252,7 +248,7 @@ def _optional_count(field: str, value: Any, high: int) -> int | None:
 def _number(field: str, value: Any, low: float, high: float) -> float:
     number = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, bool) or not isinstance(value, _NUMBERS) or not low <= number <= high:
-        _refuse(field, value, f"a number from {low:g} to {high:g}")
+        refuse(field, value, f"a number from {low:g} to {high:g}")
     return float(number)
 
 
@@ -260,7 +256,7 @@ def _list(field: str, values: Any, limit: int) -> list[Any]:
     if values is None:
         return []
     if not _is_list(values):
-        _refuse(field, values, "a list")
+        refuse(field, values, "a list")
     check_count(field, len(values), limit)
     return in_one_order(values)
 
@@ -278,14 +274,14 @@ def check_count(field: str, count: int, limit: int) -> None:
 def _top_p(value: Any) -> float:
     top_p = _number("top_p", value, 0, 1)
     if top_p == 0:
-        _refuse("top_p", value, "above 0 (for greedy decoding, set temperature to 0)")
+        refuse("top_p", value, "above 0 (for greedy decoding, set temperature to 0)")
     return max(top_p, 1e-30)  # anything smaller could round to 0 on the device and keep no token
 
 
 def _output_kind(value: Any) -> RequestOutputKind:
     is_integer = isinstance(value, _INTEGERS) and not isinstance(value, bool)
     if not is_integer or not 0 <= value < len(RequestOutputKind):
-        _refuse("output_kind", value, "RequestOutputKind.CUMULATIVE, DELTA or FINAL_ONLY")
+        refuse("output_kind", value, "RequestOutputKind.CUMULATIVE, DELTA or FINAL_ONLY")
     return RequestOutputKind(int(value))
 
 
@@ -296,7 +292,7 @@ def _thinking_budget(value: Any) -> int | None:
 def _truncation(value: Any) -> int | None:
     count = None if value is None else _integer("truncate_prompt_tokens", value, -1, MAX_TOKENS)
     if count == 0:
-        _refuse("truncate_prompt_tokens", value, "at least 1, or -1 for max_model_len")
+        refuse("truncate_prompt_tokens", value, "at least 1, or -1 for max_model_len")
     return count
 
 
@@ -311,7 +307,7 @@ def _phrases(field: str, values: Any, limit: int) -> list[str]:
     phrases = [check_text(field, value) for value in _list(field, values, limit)]
     for phrase in phrases:
         if not 0 < len(phrase) <= MAX_PHRASE_CHARS:
-            _refuse(field, phrase, f"made of strings of 1 to {MAX_PHRASE_CHARS} characters")
+            refuse(field, phrase, f"made of strings of 1 to {MAX_PHRASE_CHARS} characters")
     return list(dict.fromkeys(phrases))
 
 
@@ -338,7 +334,7 @@ def _allowed_token_ids(values: Any, vocab_size: int) -> list[int] | None:
         return None
     ids = np.unique(check_token_ids("allowed_token_ids", values, vocab_size))
     if not len(ids):
-        _refuse("allowed_token_ids", values, "at least one token id, or None to allow them all")
+        refuse("allowed_token_ids", values, "at least one token id, or None to allow them all")
     return ids.tolist()
 
 
@@ -346,7 +342,7 @@ def _logit_bias(biases: Any, vocab_size: int) -> dict[int, float]:
     if biases is None:
         return {}
     if not isinstance(biases, Mapping):
-        _refuse("logit_bias", biases, "a dict from token id to bias")
+        refuse("logit_bias", biases, "a dict from token id to bias")
     check_count("logit_bias", len(biases), MAX_LOGIT_BIASES)
     # The keys of a JSON object are strings.
     keys = [
@@ -362,11 +358,11 @@ def _logit_bias(biases: Any, vocab_size: int) -> dict[int, float]:
 
 def _logits_processors(values: Any) -> list[Any]:
     if isinstance(values, set | frozenset) and len(values) > 1:
-        _refuse("logits_processors", values, "a list, since they run in order")
+        refuse("logits_processors", values, "a list, since they run in order")
     processors = _list("logits_processors", values, 64)
     for processor in processors:
         if not callable(processor):
-            _refuse("logits_processors", processor, "made of callables (token_ids, logits)")
+            refuse("logits_processors", processor, "made of callables (token_ids, logits)")
     return processors
 
 
@@ -379,7 +375,7 @@ def check_structured_outputs(params: Any) -> StructuredOutputsParams | None:
         given.remove("json_object")
     if len(given) != 1:
         forms = "json, json_object, regex, choice and grammar"
-        _refuse("structured_outputs", given, f"exactly one of {forms}")
+        refuse("structured_outputs", given, f"exactly one of {forms}")
     field = f"structured_outputs.{given[0]}"
     match given[0]:
         case "json":
@@ -394,7 +390,7 @@ def check_structured_outputs(params: Any) -> StructuredOutputsParams | None:
         case "choice":
             choices = [check_text(field, c) for c in _list(field, params.choice, MAX_GRAMMAR_CHARS)]
             if not choices:
-                _refuse(field, params.choice, "at least one string")
+                refuse(field, params.choice, "at least one string")
             checked = StructuredOutputsParams(choice=choices)
             source = "".join(choices)
         case _:
@@ -413,5 +409,5 @@ def _schema(field: str, schema: Any) -> str:
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{field} must be a JSON schema: {error}") from None
     if not isinstance(parsed, dict):
-        _refuse(field, schema, "a JSON schema, as a dict or a string")
+        refuse(field, schema, "a JSON schema, as a dict or a string")
     return check_text(field, source)

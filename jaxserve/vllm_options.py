@@ -1,7 +1,6 @@
 """The options that vLLM has and jaxserve has not. Nothing past this module sees them.
 
 Each is dropped because it asks for nothing, put in our own words, or refused with its counterpart.
-A name that becomes one of our own options is no longer looked up here.
 """
 
 from __future__ import annotations
@@ -19,7 +18,7 @@ class Foreign(NamedTuple):
 
     kind: type  # of its flag's value
     neutral: tuple[Any, ...] | None = None  # the values that ask for nothing; None is any value
-    advice: str = ""  # for the others
+    advice: str = ""  # what a refusal of any other value suggests
 
 
 _SERVER_FLAG = "it is a flag of `jaxserve serve`"
@@ -161,7 +160,8 @@ def _is_among(value: Any, values: tuple[Any, ...]) -> bool:
 
 def _means_default(name: str, value: Any) -> bool:
     if name == "max_num_batched_tokens":
-        return isinstance(value, int) and value > MAX_BATCHED_TOKENS  # a bound that no step nears
+        # It is an upper bound, and no step of ours is larger than this anyway.
+        return isinstance(value, int) and value > MAX_BATCHED_TOKENS
     return _is_among(value, _DEFAULTS.get(name, ()))
 
 

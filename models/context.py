@@ -37,9 +37,7 @@ class ImageFeatures(NamedTuple):
 
     rows: jax.Array  # [tokens, hidden]
     is_image: jax.Array  # [tokens] bool
-    deepstack: Sequence[
-        jax.Array
-    ] = ()  # each [tokens, hidden], added after one of the first layers
+    deepstack: Sequence[jax.Array] = ()  # each [tokens, hidden], added after an early layer
 
 
 @jax.tree_util.register_dataclass

@@ -139,9 +139,7 @@ class LayerSpec:
     mixer: AttentionSpec | DeltaNetSpec  # the part that lets a token see the tokens before it
     mlp_norm: NormSpec
     mlp: MLPSpec
-    result_norm: NormSpec | None = (
-        None  # of the mixer's result and the MLP's, before they are added
-    )
+    result_norm: NormSpec | None = None  # of the mixer's and the MLP's, before each is added
 
 
 @dataclass(frozen=True)

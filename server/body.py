@@ -84,10 +84,11 @@ def _measure(data: bytearray, max_values: int) -> int:
     if values > max_values:
         raise HTTPException(400, f"the body's JSON may hold {max_values} values (--max-body-bytes)")
     longest = max(MAX_IDS, max_values // 4)  # No field has a use for a longer list.
-    if b"," * longest in marks:
+    if b"," * longest in marks:  # Of a list of numbers, only its commas are left.
         message = f"a list in the body's JSON may hold {longest} values (--max-body-bytes)"
         raise HTTPException(400, message)
-    # The parser stops at the first bracket that closes nothing, so no more than these can matter.
+    # The depth is a running sum of 1 and -1 for the brackets. At most MAX_JSON_ITEMS open, and the
+    # parser stops at the first that closes nothing, so it reads at most twice that many.
     steps = np.frombuffer(marks.translate(_STEPS, b",")[: 2 * MAX_JSON_ITEMS], np.int8)
     if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_JSON_DEPTH:
         raise HTTPException(400, f"the body's JSON may nest {MAX_JSON_DEPTH} levels deep")

@@ -57,8 +57,8 @@ class Capacity:
         self.max_json_values = settings.max_json_values
         self.sequences = Quota(settings.max_queued_sequences)
         self.memory = Quota(settings.max_queued_bytes)
-        # The part of it that the engine has taken on, which frees itself. Large requests wait for
-        # this, and so leave the last third to small ones.
+        # The part of `memory` that submitted requests hold. It is safe to wait for, since they end
+        # without taking more. Large requests do wait, and so leave the last third to small ones.
         self.answering = Quota(settings.max_queued_bytes * 2 // 3)
         self.uploads = Quota(max(settings.max_queued_bytes // 3, settings.max_body_bytes))
         # Fewer than asyncio has threads, so that small requests always find one.
@@ -77,11 +77,12 @@ class Ticket:
         self.parsed_bytes = 0  # about what its body takes, for as long as it is kept
         self.exits = ExitStack()
         self._preparing = self.exits.enter_context(ExitStack())
-        self._upload_room: int | None = None  # set aside, for downloads that are yet to come
+        # Bytes of `uploads` that are left for fetching images. None until it has waited for them.
+        self._upload_room: int | None = None
         self._has_thread = False
 
     async def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        """For work that grows with the body. For a small one, it is not worth a thread."""
+        """Runs work that grows with the body: in a thread if the request is large, else at once."""
         return await off_loop(function, *arguments) if self._has_thread else function(*arguments)
 
     async def wait_to_upload(self, size: int) -> None:
@@ -93,16 +94,17 @@ class Ticket:
             raise _full(f"{MAX_WAITING_UPLOADS} large requests")
         await uploads.wait_for(size)
         uploads.take(size, self._preparing)
-        self._upload_room = 0 if self.body else size
+        self._upload_room = 0 if self.body else size  # A body that is being read fills the room.
 
     def count_download(self, size: int) -> None:
-        """What passes the room that was set aside counts as the request's memory."""
+        """Bytes beyond the room that `wait_to_upload` took count as the request's memory."""
         covered = min(size, self._upload_room or 0)
         self._upload_room = (self._upload_room or 0) - covered
         if size > covered:
             self.hold_while_preparing(size - covered)
 
     async def wait_to_prepare(self, body_size: int) -> None:
+        """Makes this a large request: it takes a thread, and room to parse `body_size` bytes."""
         capacity = self.capacity
         if self._has_thread:
             return

@@ -15,8 +15,9 @@ from jaxserve.text.codec import Codec
 from jaxserve.text.grammar import names_text
 from jaxserve.text.reasoning import Markers, Phase, ReasoningReader, find_markers, phase_after
 from jaxserve.text.tool_forms import find_form, reply_grammar
-from jaxserve.text.tools.calls import Call, Form, Functions, Reader, call_list_schema
+from jaxserve.text.tools.calls import Call, Form, Functions, Reader
 from jaxserve.text.tools.forced import ListOfCalls, NamedCall
+from jaxserve.text.tools.schemas import call_list_schema
 
 _ANY_OBJECT = {"type": "object"}
 

@@ -83,6 +83,7 @@ class Connection(HttpToolsProtocol):
         return self.cycle is not None and not self.cycle.response_complete
 
     def _check(self) -> None:
+        """Ends the connection if its client has stopped reading a reply, or sending a request."""
         self._timer = self.loop.call_later(self._patience / 4, self._check)
         now = time.monotonic()
         unsent = self.transport.get_write_buffer_size()
@@ -93,7 +94,7 @@ class Connection(HttpToolsProtocol):
             self.transport.abort()  # `close` would wait for the client to read
         elif self._request_began is None:
             return
-        elif not self._is_answering:  # A route that reads a body keeps the time itself.
+        elif not self._is_answering:  # A route that reads a body has its own timeout.
             if now - self._request_began > self._patience:
                 self._refuse(408, "the request did not arrive in time (--client-timeout)")
         elif self._is_exiting and now - self._last_received > self._patience:

@@ -50,8 +50,7 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for host, port, *_ in (listener.getsockname() for listener in sockets or ()):
-            address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-            print(f"Serving {self.settings.model_names[0]} at {address}", flush=True)
+            print(f"Serving {self.settings.model_names[0]} at {http_url(host, port)}", flush=True)
 
     async def on_tick(self, counter: int) -> bool:
         await self._check_engine()
@@ -108,7 +107,12 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+def http_url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 def prepare_interpreter(service: Service) -> None:
+    """Removes the pauses that Python itself would add to serving."""
     codec = service.llm.codec
     if codec:
         # The first chat would otherwise import transformers, and hold up every stream meanwhile.

@@ -51,7 +51,9 @@ class Reply:
         self._opening = f'data: {to_json(self.head)[:-1]},"choices":['
         self._prompts: dict[int, RequestOutput] = {}  # the first output of each
         self._begun: set[int] = set()
-        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+        self._prompt_tokens = 0
+        self._cached_tokens = 0
+        self._completion_tokens = 0
 
     def whole(self, outputs: dict[int, Any]) -> Iterator[str]:
         """The body's JSON, a choice at a time: with logprobs, all at once may not fit in memory."""
@@ -182,7 +184,7 @@ class CompletionReply(Reply):
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         if prompt and self.body.echo:
             end = self._add_logprobs(
-                columns, prompt.prompt_token_ids, prompt.prompt_logprobs, 0, False
+                columns, prompt.prompt_token_ids, prompt.prompt_logprobs, offset=0, skip=False
             )
             # What a tokenizer puts before a text, such as BOS, is not echoed.
             added = end - len(echoed)
@@ -202,7 +204,7 @@ class CompletionReply(Reply):
     def _add_logprobs(
         self, columns: Json, tokens: list[int], logprobs: Logprobs | None, offset: int, skip: bool
     ) -> int:
-        """Returns the offset in the text after these tokens. `skip`: it lacks the special ones."""
+        """Returns the text's offset after these tokens. With `skip`, special ones have no text."""
         entries = logprobs.scan() if logprobs else [None] * len(tokens)
         for token, entry in zip(tokens, entries, strict=True):
             top: dict[str, float] = {}
@@ -287,17 +289,25 @@ def _finite(logprob: float) -> float:
 
 def _as_samples(output: BeamSearchOutput) -> RequestOutput:
     prompt = output.prompt_token_ids
-    cached = output.num_cached_tokens
     samples = [
         CompletionOutput(
-            index,
-            beam.text,
-            beam.tokens[len(prompt) :],
-            None,
-            None,
-            beam.finish_reason,
-            beam.stop_reason,
+            index=index,
+            text=beam.text,
+            token_ids=beam.tokens[len(prompt) :],
+            cumulative_logprob=None,
+            logprobs=None,
+            finish_reason=beam.finish_reason,
+            stop_reason=beam.stop_reason,
         )
         for index, beam in enumerate(output.sequences)
     ]
-    return RequestOutput("", None, prompt, None, samples, True, cached, output.weight_version)
+    return RequestOutput(
+        request_id="",
+        prompt=None,
+        prompt_token_ids=prompt,
+        prompt_logprobs=None,
+        outputs=samples,
+        finished=True,
+        num_cached_tokens=output.num_cached_tokens,
+        weight_version=output.weight_version,
+    )

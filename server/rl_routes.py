@@ -2,6 +2,7 @@
 
 import asyncio
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -127,7 +128,9 @@ async def _named(request: Request, settings: Settings) -> Path:
     raise ValueError(f"path: {name[:200]!r} is not a file or folder under --weights-folder")
 
 
-async def _receive(request: Request, write: Any, limit: int, settings: Settings) -> None:
+async def _receive(
+    request: Request, write: Callable[[bytes], object], limit: int, settings: Settings
+) -> None:
     too_large = HTTPException(413, f"the body may be {limit} bytes long; send any weights in parts")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large

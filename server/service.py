@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import logging
 import time
-from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from starlette.exceptions import HTTPException
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
 from jaxserve.async_llm import AsyncLLM, off_loop
 from jaxserve.sampling_params import BeamSearchParams, SamplingParams
-from jaxserve.server import errors, media
+from jaxserve.server import media
 from jaxserve.server.capacity import Ticket
 from jaxserve.server.chat import chat_format
 from jaxserve.server.params import SAMPLING_FIELDS, engine_params, structured_outputs
@@ -28,13 +26,12 @@ from jaxserve.server.protocol import (
     TokenizeBody,
 )
 from jaxserve.server.replies import ChatReply, CompletionReply, Json, Reply, to_json
+from jaxserve.server.sending import Outputs, answer
 from jaxserve.server.settings import MAX_PROMPTS, Settings
 from jaxserve.text.codec import Codec
 from jaxserve.validation import MAX_MESSAGES, check_count, check_token_ids
 
 logger = logging.getLogger(__name__)
-_BLOCK = 2**18
-Outputs = AsyncIterator[tuple[int, Any]]
 
 
 class Service:
@@ -74,10 +71,12 @@ class Service:
         key = "prompt" if isinstance(given[0], str) else "prompt_token_ids"
         reply = CompletionReply(body, self.reply_name(body.model), self.llm.codec)
         outputs = await self.submit([{key: prompt} for prompt in given], params, reply, ticket)
-        return await _answer(outputs, reply)
+        return await answer(outputs, reply)
 
     def _encode_bare(self, text: str, must_fit: bool) -> np.ndarray:
-        ids = self._codec().encode_prompt("prompt", text, False, must_fit)
+        ids = self._codec().encode_prompt(
+            "prompt", text, add_special_tokens=False, must_fit=must_fit
+        )
         return np.array(ids, np.int32)
 
     async def chat(self, body: ChatBody, ticket: Ticket) -> Response:
@@ -93,7 +92,7 @@ class Service:
         prompts = [await self._chat_prompt(body, ticket, must_fit)]
         outputs = await self.submit(prompts, params, reply, ticket)
         del prompts  # The engine has the images resized, so their files need not wait too.
-        return await _answer(outputs, reply)
+        return await answer(outputs, reply)
 
     async def tokenize(self, body: TokenizeBody, ticket: Ticket) -> Response:
         self.check_model(body.model)
@@ -109,7 +108,9 @@ class Service:
                 if getattr(body, name) != field.default:
                     raise ValueError(f"{name}: this applies to messages, not to a prompt")
             encode = self._codec().encode_prompt
-            ids = await off_loop(encode, "prompt", body.prompt, body.add_special_tokens, False)
+            ids = await off_loop(
+                encode, "prompt", body.prompt, body.add_special_tokens, must_fit=False
+            )
         content = {"count": len(ids), "max_model_len": self.llm.max_model_len, "tokens": ids}
         return await _whole(content, ticket)
 
@@ -217,51 +218,9 @@ async def _whole(content: Json, ticket: Ticket) -> Response:
     return response
 
 
-async def _answer(outputs: Outputs, reply: Reply) -> Response:
-    if reply.body.stream:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(_events(outputs, reply), 200, headers, "text/event-stream")
-    pieces = reply.whole({index: output async for index, output in outputs})
-    first = await off_loop(_next_block, pieces)
-    if len(first) < _BLOCK:
-        return Response(first, media_type="application/json")
-    return StreamingResponse(
-        _blocks(itertools.chain([first], pieces)), 200, None, "application/json"
-    )
-
-
 def _template_variables(body: Conversation) -> Json:
     variables: Json = {}
     if body.reasoning_effort is not None:
         variables["reasoning_effort"] = body.reasoning_effort
         variables["enable_thinking"] = body.reasoning_effort != "none"
     return variables | (body.chat_template_kwargs or {})
-
-
-async def _events(outputs: Outputs, reply: Reply) -> AsyncIterator[str]:
-    try:
-        async for index, output in outputs:
-            chunks = reply.chunks(index, output)
-            if reply.is_small(output):
-                yield "".join(chunks)
-            else:
-                async for block in _blocks(chunks):
-                    yield block
-        yield reply.last_chunks()
-    except Exception as error:
-        if not isinstance(error, errors.EXPECTED):
-            logger.exception("A stream failed")
-        yield f"data: {to_json(errors.describe(error)[1])}\n\ndata: [DONE]\n\n"
-
-
-async def _blocks(pieces: Iterator[str]) -> AsyncIterator[str]:
-    """Long text, made off the event loop and no faster than the client reads it."""
-    while block := await off_loop(_next_block, pieces):
-        yield block
-
-
-def _next_block(pieces: Iterator[str]) -> str:
-    block = ""
-    while len(block) < _BLOCK and (piece := next(pieces, None)):
-        block += piece
-    return block

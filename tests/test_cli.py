@@ -9,10 +9,11 @@ import sys
 
 import pytest
 
-from jaxserve import SamplingParams, __version__
+from jaxserve import LLM, SamplingParams, __version__
 from jaxserve.cli import COMMANDS, main
 from jaxserve.config import EngineConfig
 from tests.engines import TIGHT
+from tests.tiny import make_checkpoint
 
 ENGINE = [
     "--devices=cpu",
@@ -48,6 +49,28 @@ def test_lists_and_json_flags_reach_the_request(generate):
     assert output["prompt"].startswith("<|im_start|>user")
     assert [sample["text"] for sample in output["outputs"]] == ["XZXZ"] * 2
     assert output["outputs"][0]["logprobs"][0]["63"]["logprob"] < 0
+
+
+def test_json_lists_the_routed_experts(run, tmp_path):
+    model = make_checkpoint(tmp_path, "qwen3_moe")
+    flags = ["--enable-return-routed-experts", "--json", "--max-tokens=2", "--ignore-eos"]
+    output = json.loads(run("generate", "Hello", "--model", model, *ENGINE, *flags))
+    routed = output["outputs"][0]["routed_experts"]
+    assert len(routed) == len(output["prompt_token_ids"]) + 1
+
+
+def test_an_error_after_the_first_sample_has_ended_is_reported(generate, monkeypatch):
+    real = LLM.generate
+
+    def fail_the_second(*arguments, **options):
+        (output,) = real(*arguments, **options)
+        output.outputs[1].finish_reason = "error"
+        output.outputs[1].stop_reason = "the logits were NaN"
+        return [output]
+
+    monkeypatch.setattr(LLM, "generate", fail_the_second)
+    with pytest.raises(SystemExit, match="the logits were NaN"):
+        generate("Hello", "--n=2", "--max-tokens=1")
 
 
 @pytest.mark.parametrize(

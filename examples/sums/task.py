@@ -14,7 +14,8 @@ def compute_score(solution_str, ground_truth, **_):
 
 if __name__ == "__main__":
     with open(sys.argv[1], "w") as file:
-        for _, a, b in itertools.product(range(10), repeat=3):
+        # No zeros: with them, a model is rewarded for repeating the question, and settles for that.
+        for _, a, b in itertools.product(range(12), range(1, 10), range(1, 10)):
             chat = [{"role": "user", "content": f"What is {a} + {b}?"}]
             for_swift = dict(messages=chat, total=str(a + b))
             for_verl = dict(

@@ -11,8 +11,8 @@ from typing import Any
 import aiohttp
 import numpy as np
 
-from jaxserve.bench import waits
-from jaxserve.bench.workloads import mixed_lengths
+from jaxserve.bench.figures import describe_throughput, describe_waits, of_fastest
+from jaxserve.bench.workloads import Outcome, mixed_lengths
 
 
 @dataclass
@@ -28,11 +28,11 @@ class _Seen:
 def measure(
     url: str,
     *,
-    requests: int = 256,
-    concurrency: int | None = None,
-    passes: int = 2,
-    shrink: int = 1,
-    api_key: str | None = None,
+    requests: int,
+    concurrency: int | None,
+    passes: int,
+    shrink: int,
+    api_key: str | None,
 ) -> dict[str, Any]:
     """The figures of the fastest pass. Without `concurrency`, all requests go at once."""
     base = url.rstrip("/").removesuffix("/v1")
@@ -46,11 +46,17 @@ def measure(
             async with session.get(f"{base}/v1/models") as response:
                 await _check(response)
                 model = (await response.json())["data"][0]
-            results = []
-            for divisor in (8 * shrink, *[shrink] * passes):
-                bodies = _bodies(model, requests, divisor)
-                results.append(await _pass(session, base, bodies, concurrency or requests))
-        return _figures(model["id"], results[1:])
+            clients = concurrency or requests
+            warm_up = _bodies(model, requests, 8 * shrink)
+            await _pass(session, base, warm_up, clients)
+            outcomes = []
+            seconds = []
+            for _ in range(passes):
+                bodies = _bodies(model, requests, shrink)
+                start = time.perf_counter()
+                outcomes.append(await _pass(session, base, bodies, clients))
+                seconds.append(time.perf_counter() - start)
+        return {"model": model["id"], "name": "throughput_http", **of_fastest(outcomes, seconds)}
 
     try:
         return asyncio.run(run())
@@ -59,11 +65,8 @@ def measure(
 
 
 def describe(figures: dict[str, Any]) -> str:
-    lines = [
-        f"{'throughput':<22} {figures['best_per_s']:>9,} tokens/s  "
-        f"({figures['tokens']:,} in {min(figures['seconds']):.2f} s)"
-    ]
-    return "\n".join(lines + waits.describe(figures))
+    summary = f"{'throughput':<22} {describe_throughput(figures)}"
+    return "\n".join([summary, *describe_waits(figures)])
 
 
 def _bodies(model: dict[str, Any], count: int, divisor: int) -> list[bytes]:
@@ -88,17 +91,21 @@ def _bodies(model: dict[str, Any], count: int, divisor: int) -> list[bytes]:
 
 async def _pass(
     session: aiohttp.ClientSession, base: str, bodies: list[bytes], concurrency: int
-) -> tuple[float, _Seen]:
+) -> Outcome:
     seen = _Seen()
     queue = iter(bodies)
-    start = time.perf_counter()
 
     async def client() -> None:
         for body in queue:
             await _stream(session, f"{base}/v1/completions", body, seen)
 
     await asyncio.gather(*(client() for _ in range(concurrency)))
-    return time.perf_counter() - start, seen
+    waits = {
+        "first_token": seen.first_token,
+        "between_tokens": seen.between_tokens,
+        "between_chunks": seen.between_chunks,
+    }
+    return Outcome(seen.tokens, waits)
 
 
 async def _stream(session: aiohttp.ClientSession, url: str, body: bytes, seen: _Seen) -> None:
@@ -129,16 +136,3 @@ async def _stream(session: aiohttp.ClientSession, url: str, body: bytes, seen: _
 async def _check(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
         raise ValueError(f"{response.url} answered {response.status}: {await response.text()}")
-
-
-def _figures(model: str, results: list[tuple[float, _Seen]]) -> dict[str, Any]:
-    seconds, seen = max(results, key=lambda result: result[1].tokens / result[0])
-    figures: dict[str, Any] = {
-        "model": model,
-        "name": "throughput_http",
-        "tokens": seen.tokens,
-        "seconds": [round(elapsed, 4) for elapsed, _ in results],
-        "best_per_s": round(seen.tokens / seconds),
-    }
-    names = ("first_token", "between_tokens", "between_chunks")
-    return figures | waits.percentiles({name: getattr(seen, name) for name in names})

@@ -22,7 +22,7 @@ def vision_workloads(full: Run, tower: VisionConfig) -> dict[str, Workload]:
     """In the form of `WORKLOADS`. One image is encoded here, to learn how long a prompt is."""
     banned = full.llm.get_tokenizer().convert_ids_to_tokens(list(tower.reserved_token_ids))
 
-    def asking(run: Run) -> PromptType:
+    def image_prompt(run: Run) -> PromptType:
         height, width = (max(1, round(side / math.sqrt(run.shrink))) for side in IMAGE_SHAPE)
         image = np.frombuffer(run.rng.bytes(height * width * 3), np.uint8)
         return {
@@ -35,10 +35,10 @@ def vision_workloads(full: Run, tower: VisionConfig) -> dict[str, Workload]:
             OUTPUT_TOKENS, n=4, top_p=0.9, top_k=50, bad_words=banned, logprobs=0, detokenize=False
         )
 
-    length = full.read([asking(full)], SamplingParams(max_tokens=1)).tokens * full.shrink
+    length = full.read([image_prompt(full)], SamplingParams(max_tokens=1)).tokens * full.shrink
 
     def with_images(run: Run) -> Outcome:
-        return run.generated([asking(run) for _ in range(PROMPTS)], params(run))
+        return run.generated([image_prompt(run) for _ in range(PROMPTS)], params(run))
 
     def with_text(run: Run) -> Outcome:
         return run.generated(run.prompts(PROMPTS, length), params(run))

@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
 
 class Workload(NamedTuple):
     run: Callable[[Run], Outcome]
-    longest: int  # sequence, in tokens
+    longest: int  # tokens in its longest sequence
 
 
 @dataclass
@@ -55,13 +55,16 @@ class Run:
         return [{"prompt_token_ids": self.ids(tokens)} for _ in range(count)]
 
     def exactly(self, tokens: int, **options: Any) -> SamplingParams:
+        """Params that draw this many tokens, whatever the model says."""
         return SamplingParams(max_tokens=self.length(tokens), ignore_eos=True, **options)
 
     def generated(self, prompts: list[PromptType], params: Any) -> Outcome:
+        """Runs the prompts, and counts the new tokens."""
         outputs = self.llm.generate(prompts, params, use_tqdm=False)
         return Outcome(sum(len(each.token_ids) for output in outputs for each in output.outputs))
 
     def read(self, prompts: list[PromptType], params: SamplingParams) -> Outcome:
+        """Runs the prompts, and counts their own tokens."""
         outputs = self.llm.generate(prompts, params, use_tqdm=False)
         return Outcome(sum(len(output.prompt_token_ids) for output in outputs))
 

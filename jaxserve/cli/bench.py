@@ -12,12 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxserve.bench import arrivals, vision, waits
+from jaxserve.bench import arrivals, vision
+from jaxserve.bench.figures import describe_throughput, describe_waits, of_fastest
 from jaxserve.bench.workloads import WORKLOADS, Run, Workload
 from jaxserve.cli import options
 from jaxserve.config import EngineConfig
 from jaxserve.llm import LLM
 from jaxserve.models.weights.checkpoint import Checkpoint
+
+_DEFAULT_REQUESTS = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, help="append one line of JSON for each figure")
     add = parser.add_argument_group("against a server").add_argument
     add("--url", help="stream the throughput workload from this server")
-    add("--requests", type=int, default=256, help="in each pass (default: 256)")
+    add(
+        "--requests",
+        type=int,
+        default=_DEFAULT_REQUESTS,
+        help="in each pass (default: %(default)s)",
+    )
     add("--concurrency", type=int, help="most requests at a time (default: all)")
     add("--api-key", help="(default: $JAXSERVE_API_KEY)")
     options.add_engine_options(parser)
@@ -42,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--passes and --shrink must be at least 1")
     if args.url:
         return _load_server(args)
-    if args.requests != 256 or args.concurrency or args.api_key:
+    if args.requests != _DEFAULT_REQUESTS or args.concurrency or args.api_key:
         raise ValueError("--requests, --concurrency and --api-key need --url")
     given = options.engine_options(args)
     model = Checkpoint.of(EngineConfig.from_options(args.model, **given)).config
@@ -92,19 +100,12 @@ def _measure(workload: Workload, full: Run, passes: int) -> dict[str, Any]:
         start = time.perf_counter()
         outcomes.append(workload.run(full))
         seconds.append(time.perf_counter() - start)
-    best = max(range(passes), key=lambda index: outcomes[index].tokens / seconds[index])
-    return {
-        "tokens": outcomes[best].tokens,
-        "seconds": [round(elapsed, 4) for elapsed in seconds],
-        "best_per_s": round(outcomes[best].tokens / seconds[best]),
-        **waits.percentiles(outcomes[best].waits),
-    }
+    return of_fastest(outcomes, seconds)
 
 
 def _describe(name: str, figures: dict[str, Any]) -> str:
-    work = f"{figures['tokens']:,} in {min(figures['seconds']):.2f} s"
-    summary = f"{name:<18} {figures['best_per_s']:>9,} tokens/s  ({work})"
-    return "\n  ".join([summary, *waits.describe(figures)])
+    summary = f"{name:<18} {describe_throughput(figures)}"
+    return "\n  ".join([summary, *describe_waits(figures)])
 
 
 def _load_server(args: argparse.Namespace) -> None:

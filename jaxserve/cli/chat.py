@@ -30,11 +30,8 @@ def run(args: argparse.Namespace) -> None:
 
     params = options.sampling_params(args, max_tokens=512)
     template = None if args.chat_template is None else read_template(args.chat_template)
-    if (
-        params.n != 1
-        or not params.detokenize
-        or (params.logprobs, params.prompt_logprobs) != (None, None)
-    ):
+    scored = params.logprobs is not None or params.prompt_logprobs is not None
+    if params.n != 1 or not params.detokenize or scored:
         raise ValueError("a chat shows one text: --n, --no-detokenize and logprobs do not apply")
     opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
     messages = list(opening)

@@ -19,8 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxserve.models.weights import blueprint as weights
-    from jaxserve.models.weights import orbax_format
+    from jaxserve.models.weights import blueprint, orbax_format
     from jaxserve.models.weights.checkpoint import Checkpoint
     from jaxserve.models.weights.reader import Reader
     from jaxserve.models.weights.scaled import Scaled
@@ -31,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     checkpoint = Checkpoint.open(args.model, args.revision)
     files = checkpoint.settings(args.tokenizer)
     orbax_format.check_target(folder, files["config.json"])
-    reader = Reader(weights.build(checkpoint.config, "float32"))
+    reader = Reader(blueprint.build(checkpoint.config, "float32"))
     tensors = {}
     for _, part, tensor, _ in reader.read(checkpoint.tensors()):
         keeps_dtype = args.dtype == "auto" or isinstance(tensor, Scaled)

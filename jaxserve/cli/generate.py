@@ -7,6 +7,8 @@ import dataclasses
 import json
 from typing import Any
 
+import numpy as np
+
 from jaxserve import EngineError, Logprobs
 from jaxserve.cli import options
 
@@ -31,8 +33,9 @@ def run(args: argparse.Namespace) -> None:
             (output,) = llm.chat([{"role": "user", "content": args.prompt}], params, use_tqdm=False)
         else:
             (output,) = llm.generate(args.prompt, params, use_tqdm=False)
-    if output.outputs[0].finish_reason == "error":
-        raise EngineError(output.outputs[0].stop_reason)
+    for sample in output.outputs:
+        if sample.finish_reason == "error":
+            raise EngineError(sample.stop_reason)
     scored = params.logprobs is not None or params.prompt_logprobs is not None
     if args.json or scored or not params.detokenize:
         print(json.dumps(output, default=_plain, ensure_ascii=False))
@@ -44,4 +47,6 @@ def run(args: argparse.Namespace) -> None:
 def _plain(value: Any) -> Any:
     if isinstance(value, Logprobs):
         return list(value)
+    if isinstance(value, np.ndarray):
+        return value.tolist()
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

@@ -115,8 +115,9 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--replicas and --ray-address need Ray; install jaxserve[ray]")
     from jaxserve.integrations.ray_serve import serve_replicas
 
-    where = args.replicas, args.ray_address
-    serve_replicas(args.host, args.port, settings, args.model, engine, *where)
+    serve_replicas(
+        args.host, args.port, settings, args.model, engine, args.replicas, args.ray_address
+    )
 
 
 def _lora_modules(entries: list[str], model_names: tuple[str, ...]) -> tuple[LoRARequest, ...]:

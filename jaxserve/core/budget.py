@@ -14,7 +14,7 @@ STREAMING_PREFILL = 512
 # A longer queue of prompts is worked off faster, this share of it at each step.
 BACKLOG_SHARE = 1 / 4
 # Padding of more tokens than this costs more than leaving the end of a prompt to the next step.
-MOST_PADDING = 32
+MAX_PADDING = 32
 
 
 def token_budget(sizes: tuple[int, ...], decoding: int, backlog: int, has_stream: bool) -> int:
@@ -22,11 +22,11 @@ def token_budget(sizes: tuple[int, ...], decoding: int, backlog: int, has_stream
     prefill = max(STREAMING_PREFILL, backlog * BACKLOG_SHARE) if has_stream else backlog
     wanted = min(decoding + prefill, sizes[-1])
     index = bisect.bisect_left(sizes, wanted)
-    if has_stream or index == 0 or sizes[index] - wanted <= MOST_PADDING:
+    if has_stream or index == 0 or sizes[index] - wanted <= MAX_PADDING:
         return sizes[index]
     # The next step runs anyway for those that decode, and can take the rest.
     smaller = sizes[index - 1]
-    return smaller if smaller > decoding + MOST_PADDING else sizes[index]
+    return smaller if smaller > decoding + MAX_PADDING else sizes[index]
 
 
 def step_budget(

@@ -10,10 +10,10 @@ from jaxserve.core.pages import PagePool
 from jaxserve.core.request import Sequence
 from jaxserve.core.step import Step
 
-MEMORY = 16  # tokens over which a sequence's acceptance is averaged
-LEAST_CHANCE = 0.1  # of a draft that is worth checking even in place of padding
-# Attention's tiles are cut anew when the drafts are shared out anew, so that is done seldom.
-RETHINK_EVERY = 8
+ACCEPTANCE_WINDOW = 16  # tokens over which a sequence's acceptance is averaged
+MIN_CHANCE = 0.1  # A draft less likely to be accepted is not checked, even in place of padding.
+# Steps for which sequences keep their shares of drafts, since a change replans attention's tiles.
+RESHARE_EVERY = 8
 
 
 @dataclass
@@ -22,8 +22,8 @@ class Drafter:
     max_rows: int  # sequences and drafts together, in one step
     # A step is taken to cost this much for reading the weights, and one more for each token.
     step_cost: int
-    _decided_for: tuple[int, int] = 0, 0  # draws and tokens
-    _age: int = 0
+    _decided_for: tuple[int, int] = 0, 0  # the draws and tokens of the step that set the shares
+    _age: int = 0  # steps since then
 
     def add_drafts(self, step: Step, pool: PagePool, sizes: tuple[int, ...]) -> None:
         """Fills a step that is otherwise complete. Drafts displace no token and preempt nothing."""
@@ -32,7 +32,7 @@ class Drafter:
             return
         self._age += 1
         shape = len(step.drawing), step.token_count
-        if shape != self._decided_for or self._age == RETHINK_EVERY:
+        if shape != self._decided_for or self._age == RESHARE_EVERY:
             self._decided_for = shape
             self._age = 0
             self._share_out(step.drawing, step.token_count, room, sizes)
@@ -58,7 +58,7 @@ class Drafter:
         rates = np.array([seq.acceptance if _can_draft(seq) else 0 for seq in sequences], float)
         chances = (rates[:, None] ** np.arange(1, self.most + 1)).ravel()
         order = np.argsort(-chances, kind="stable")
-        worthwhile = min(room, int(np.count_nonzero(chances >= LEAST_CHANCE)))
+        worthwhile = min(room, int(np.count_nonzero(chances >= MIN_CHANCE)))
         gains = np.concatenate([[0], chances[order].cumsum()])
         options = {size: min(size - tokens, worthwhile) for size in sizes if size >= tokens}
         best = max(options, key=lambda n: (tokens + gains[options[n]]) / (self.step_cost + n))
@@ -68,14 +68,14 @@ class Drafter:
 
 
 def _can_draft(seq: Sequence) -> bool:
-    """Not if the host has a say in every token."""
+    """Beams, grammars and logits processors need the host between any two tokens."""
     return not (seq.request.beams or seq.grammar or seq.request.params.logits_processors)
 
 
 def note_drafts(seq: Sequence, token: int, drafts: list[int]) -> None:
-    """Takes a new token and the drafts that follow it. Unchecked drafts show the acceptance too."""
+    """Scores the last guess against the new token, checked or not, and keeps the next drafts."""
     if seq.drafts:
-        seq.acceptance += ((token == seq.drafts[0]) - seq.acceptance) / MEMORY
+        seq.acceptance += ((token == seq.drafts[0]) - seq.acceptance) / ACCEPTANCE_WINDOW
     seq.drafts = drafts
 
 

@@ -29,9 +29,6 @@ class PrefixCache:
     def __contains__(self, page: int) -> bool:
         return page in self._keys
 
-    def __len__(self) -> int:
-        return len(self._entries)
-
     def get(self, key: bytes) -> CachedPage | None:
         return self._entries.get(key)
 
@@ -46,7 +43,8 @@ class PrefixCache:
 
     def move(self, old: int, new: int) -> None:
         """Lists another page with the same tokens in place of the old one."""
-        key = self._keys[new] = self._keys.pop(old)
+        key = self._keys.pop(old)
+        self._keys[new] = key
         self._entries[key].page = new
 
     def forget(self, page: int) -> None:

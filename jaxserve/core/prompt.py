@@ -24,7 +24,7 @@ class PromptScores:
 
     def __init__(self, top: int, page_size: int) -> None:
         self.top = top
-        self.temperature = 1.0  # Any other needs a salt of its own, as cached pages keep scores.
+        self.temperature = 1.0  # With any other, the prompt needs a salt of its own.
         self.page_size = page_size
         self.width = table_width(top)
         self.planned = 1  # positions before this are accounted for; the first has no score
@@ -75,8 +75,8 @@ class Prompt:
     identity: np.ndarray | None = None  # [length] int64, if ids alone do not tell prompts apart
     adapter: Adapter | None = None
     scores: PromptScores | None = None
-    sequences: int = 0  # how many have yet to finish
-    leader: Lease | None = None  # that of a running sequence, which the others can fork
+    sequences: int = 0  # how many that continue it have yet to finish
+    leader: Lease | None = None  # a running sequence's lease, which the others can fork
     keys: list[bytes] = field(default_factory=list)  # of its full pages, once it is admitted
 
     def __post_init__(self) -> None:

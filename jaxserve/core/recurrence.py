@@ -21,16 +21,16 @@ LOOKAHEAD = 16  # sequences next in line, among which a common prefix is sought
 
 
 class Recurrence:
-    """Places in a sequence are given here as counts of whole pages."""
+    """A position in a sequence is given here as the number of whole pages before it."""
 
     def __init__(self, states: StatePool, page_size: int) -> None:
         self.states = states
         self._page_size = page_size
-        self._donors: dict[Prompt, Sequence] = {}  # whose state its siblings are to copy
-        self._reached: set[Prompt] = set()  # whose donors have all but their last tokens
+        self._donors: dict[Prompt, Sequence] = {}  # the sequence whose state its siblings copy
+        self._reached: set[Prompt] = set()  # prompts whose donor has computed all but one token
         self._wanted: dict[Sequence, list[int]] = {}  # where it is to leave snapshots, ascending
-        self._coming: set[bytes] = set()  # the names of those
-        self._held_back: dict[Sequence, None] = {}  # waiting for one of them
+        self._coming: set[bytes] = set()  # the keys of the snapshots in `_wanted`
+        self._held_back: dict[Sequence, None] = {}  # waiting for a snapshot in `_coming`
 
     def emptied(self) -> Recurrence:
         return Recurrence(StatePool(self.states.slots, self.states.snapshots), self._page_size)
@@ -45,7 +45,7 @@ class Recurrence:
     # Steps
 
     def before_step(self) -> None:
-        """Acts on how far the states have come. Copies precede a step, so they see no more."""
+        """Takes the snapshots that are due. A copy precedes its step, and sees earlier steps."""
         for seq in list(self._wanted):
             self._keep_wanted(seq)
         for prompt, donor in list(self._donors.items()):
@@ -80,7 +80,8 @@ class Recurrence:
     def resume(self, seq: Sequence, waiting: Iterable[Sequence]) -> None:
         """Finds a state for a sequence that has just got its lease: a sibling's, or a snapshot.
 
-        It goes back as far as it must. From there it computes the states, and reads its pages.
+        `computed` moves back to that state. The tokens after it are computed again, for the states
+        alone: their pages are only read.
         """
         self._held_back.pop(seq, None)
         donor = self._donors.setdefault(seq.prompt, seq)
@@ -98,7 +99,8 @@ class Recurrence:
         seq.computed = resumed * self._page_size
         seq.state_source = self.states.use(self._key(seq, resumed)) if resumed else None
 
-        # Prompts part where its cached pages end, and where the next in line differ from it.
+        # A snapshot pays where prompts diverge: at the end of its cached pages, and at the end of
+        # what it shares with those next in line.
         places = {found, self._common_with_next(seq.prompt, waiting)}
         if _may_be_continued(seq):
             places.add((seq.prompt.length - PROMPT_TAIL) // self._page_size)
@@ -170,5 +172,5 @@ def _usable(prompt: Prompt, pages: int) -> int:
 
 
 def _may_be_continued(seq: Sequence) -> bool:
-    """Not if it is there only to be scored."""
+    """Whether a later prompt may extend it, as a chat's next turn does. Scoring has none."""
     return seq.request.max_tokens > 1 or not seq.prompt.scores

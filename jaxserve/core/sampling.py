@@ -44,7 +44,8 @@ def prepare_sampling(step: Step, scratch: np.ndarray) -> Sampling:
             # A slot has one mask, so the step ends where a draft would change it.
             later = step.drafted[draw]
             kept = drafts_under_one_mask(seq, len(later))
-            cuts += [draw, *later[:-1]][kept : kept + 1]
+            if kept < len(later):
+                cuts.append(later[kept - 1] if kept else draw)
         if request.params.logits_processors:
             processors[draw] = partial(_process, request.params.logits_processors, seq.output)
         elif not (seq.grammar or constraints.depends_on_output):

@@ -133,8 +133,9 @@ class Step:
     ) -> None:
         first = scores.planned
         if first < len(tokens):
-            rows = chunk, first - 1 - start, tokens[first:]
-            self._scorings.append(Scoring(*rows, scores.top, scores.temperature))
+            offset = first - 1 - start
+            scoring = Scoring(chunk, offset, tokens[first:], scores.top, scores.temperature)
+            self._scorings.append(scoring)
             self.score_destinations += scores.plan(len(tokens))
 
     def to_plan(self) -> Plan:

@@ -1,4 +1,4 @@
-"""The step loop. One thread at a time may call an engine; `prepare` and `read_stats` are free."""
+"""The step loop. One thread at a time may call an engine, but for `prepare` and `read_stats`."""
 
 from __future__ import annotations
 
@@ -22,11 +22,12 @@ from jaxserve.core.states import StatePool
 from jaxserve.core.step import Step
 from jaxserve.core.windows import WindowedPagePool
 from jaxserve.engine.delivery import Delivery, beam_output
-from jaxserve.engine.intake import Intake, Params
+from jaxserve.engine.intake import Intake
 from jaxserve.engine.loras import LoRARequests, LoRAStore
 from jaxserve.engine.readiness import Readiness
+from jaxserve.engine.rules import Params
 from jaxserve.engine.sleep import Sleeper
-from jaxserve.engine.updates import Adapter, Updates, Weights
+from jaxserve.engine.updates import PeftAdapter, Updates, Weights
 from jaxserve.files import local_path
 from jaxserve.models.weights import hub, orbax_format
 from jaxserve.models.weights.checkpoint import Checkpoint
@@ -92,7 +93,7 @@ class Engine:
             return None
         config = self.config
         name, folder = self.checkpoint.find_tokenizer(config.tokenizer, config.tokenizer_revision)
-        # On a GPU, lowering the programs holds the GIL meanwhile.
+        # On a GPU, lowering the programs holds the GIL, which would stall this thread.
         in_subprocess = self.runner.geometry.on_gpu
         if name:
             return Codec.from_snapshot(name, folder, in_subprocess)
@@ -192,7 +193,7 @@ class Engine:
     # Failures and interrupts
 
     def guarded(self, change: Callable[..., T], *arguments: object) -> T:
-        """Runs a change of state. If it is cut short, every request fails and the engine heals."""
+        """Runs a change of state. If it raises, every request fails and the engine is rebuilt."""
         self.recover()
         try:
             return change(*arguments)
@@ -292,7 +293,7 @@ class Engine:
     def load_weights(self, weights: Weights) -> int:
         return self.updates.load_weights(weights)
 
-    def merge_lora(self, adapter: Adapter, config: Any) -> int:
+    def merge_lora(self, adapter: PeftAdapter, config: Any) -> int:
         return self.updates.merge_lora(adapter, config)
 
     def read_weights(self, as_stored: bool = False) -> dict[str, Any]:
@@ -324,9 +325,11 @@ def _scheduler(geometry: Geometry, prefix_caching: bool) -> Scheduler:
     if geometry.model.is_recurrent:
         states = StatePool(geometry.max_sequences, geometry.snapshots)
         recurrence = Recurrence(states, geometry.page_size)
-    pool = PagePool(geometry.pages, geometry.page_size)
+    pool: PagePool
     if geometry.frames:
-        pool = WindowedPagePool(pool.total, pool.page_size, geometry.frames, geometry.reach)
+        pool = WindowedPagePool(geometry.pages, geometry.page_size, geometry.frames, geometry.reach)
+    else:
+        pool = PagePool(geometry.pages, geometry.page_size)
     return Scheduler(
         pool,
         geometry.max_sequences,

@@ -20,9 +20,9 @@ import numpy as np
 from jaxserve.config import EngineConfig
 from jaxserve.core.request import Request
 from jaxserve.engine.engine import Engine
-from jaxserve.engine.intake import Params
 from jaxserve.engine.loras import LoRARequests
-from jaxserve.engine.updates import Adapter
+from jaxserve.engine.rules import Params
+from jaxserve.engine.updates import PeftAdapter
 from jaxserve.errors import EngineDeadError
 from jaxserve.files import local_path
 from jaxserve.models.sharding import split
@@ -51,7 +51,7 @@ class GroupEngine(Engine):
         )
         self._compare("start", (options, jax.__version__, self.mesh.local_devices[0].device_kind))
         if config.seed is None:
-            seed = self.exchange("a seed", secrets.token_bytes(8))[0]
+            seed = self._exchange("a seed", secrets.token_bytes(8))[0]
             config = dataclasses.replace(config, seed=int.from_bytes(seed))
         with deadline(config, "the group to load the model"):
             super().__init__(config)
@@ -68,7 +68,7 @@ class GroupEngine(Engine):
         try:
             return super().prepare(prompts, params, output_kind, lora_request)
         except ValueError as error:
-            self._agree("generate", type(error))  # in case the others found nothing wrong
+            self._agree("generate", type(error))  # Ranks that accepted it would wait for this one.
             raise
 
     def add(self, requests: Iterable[Request]) -> None:
@@ -91,7 +91,7 @@ class GroupEngine(Engine):
 
     # Reading a weight gathers it from the group. Writing one, and sleep, involve no other rank.
 
-    def merge_lora(self, adapter: Adapter, config: Any) -> int:
+    def merge_lora(self, adapter: PeftAdapter, config: Any) -> int:
         self._check_call("merge_lora", adapter is None)
         with deadline(self.config, "the group to merge an adapter"):
             return super().merge_lora(adapter, config)
@@ -111,7 +111,7 @@ class GroupEngine(Engine):
                 orbax_format.save(folder, self.settings_files(), weights)
             except Exception as error:
                 failure = error
-        answers = self.exchange("the checkpoint to be written", bytes([failure is not None]))
+        answers = self._exchange("the checkpoint to be written", bytes([failure is not None]))
         if any(answers[0]):
             raise failure or ValueError(f"the group's first rank could not save to {path}")
 
@@ -127,12 +127,14 @@ class GroupEngine(Engine):
         self._agree(call, arguments, history)
 
     def _agree(self, call: str, arguments: object, history: object = None) -> None:
+        """`_compare`, for an engine that has been built and so may have died."""
         self.readiness.check_alive()
         self._compare(call, arguments, history)
 
     def _compare(self, call: str, arguments: object, history: object = None) -> None:
+        """Raises on every rank if any of them passed other values."""
         digests = _digest(call) + _digest(arguments) + _digest(history)
-        first, *others = self.exchange(f"the group to call {call}", digests)
+        first, *others = self._exchange(f"the group to call {call}", digests)
         leader, *ranks = (device.process_index for device in self.mesh.devices)
         for rank, other in zip(ranks, others, strict=True):
             for index, difference in enumerate(_DIFFERENCES):
@@ -144,7 +146,7 @@ class GroupEngine(Engine):
                         "group must make the same calls with the same arguments"
                     )
 
-    def exchange(self, awaited: str, message: bytes) -> list[bytes]:
+    def _exchange(self, awaited: str, message: bytes) -> list[bytes]:
         """Every rank's message. All are padded alike, so that mismatched calls cannot hang."""
         row = np.frombuffer(message.ljust(_MESSAGE_BYTES, b"\0"), np.uint8)[None]
         with self._collective(awaited):

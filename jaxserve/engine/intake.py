@@ -7,7 +7,6 @@ import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,24 +14,22 @@ import numpy as np
 
 from jaxserve.config import EngineConfig
 from jaxserve.core.beams import BeamSearch
-from jaxserve.core.constraints import Constraints
 from jaxserve.core.prompt import Prompt, PromptScores
 from jaxserve.core.request import Request
 from jaxserve.engine.delivery import text_stream
 from jaxserve.engine.loras import LoRARequests, LoRAStore
 from jaxserve.engine.offload import stop_if_cancelled
+from jaxserve.engine.rules import Params, RuleBuilder, Rules, require_codec
 from jaxserve.lora.request import LoRARequest
 from jaxserve.runtime.geometry import Geometry
-from jaxserve.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
+from jaxserve.sampling_params import RequestOutputKind
 from jaxserve.text.codec import Codec
-from jaxserve.text.grammar import Grammar, Grammars, names_text
-from jaxserve.text.reasoning import THINK, Phase, find_markers, phase_after
-from jaxserve.text.thinking import Thinking, ThinkingRule
-from jaxserve.validation import check_beam, check_salt, check_sampling, check_text, check_token_ids
+from jaxserve.text.reasoning import Phase, phase_after
+from jaxserve.text.thinking import Thinking
+from jaxserve.validation import check_salt, check_text, check_token_ids
 from jaxserve.vision.parts import as_list, pictures_in
 from jaxserve.vision.prompts import VisionPrompts
 
-Params = SamplingParams | BeamSearchParams
 _PROMPT_KEYS = (
     "prompt",
     "prompt_token_ids",
@@ -40,17 +37,6 @@ _PROMPT_KEYS = (
     "mm_processor_kwargs",
     "cache_salt",
 )
-
-
-@dataclass(frozen=True)
-class _Rules:
-    """A checked snapshot of one params object, shared by all the prompts that came with it."""
-
-    params: SamplingParams
-    beam: BeamSearchParams | None
-    constraints: Constraints
-    grammar: Grammar | None
-    thinking: ThinkingRule | None
 
 
 class _Input(NamedTuple):
@@ -70,26 +56,15 @@ class Intake:
         self._vocab_size = geometry.model.vocab_size
         self._seeds = random.Random(None if config.seed is None else str(config.seed))
         self._ids = itertools.count()
-        self._reasoning_parser = config.reasoning_parser
-
-        eos_ids = set(geometry.model.eos_token_ids)
-        if codec and codec.eos_token_id is not None:
-            eos_ids.add(codec.eos_token_id)
-        self._eos_ids = {token for token in eos_ids if token < self._vocab_size}
-        self._grammars = None
         if codec:
             codec.max_model_len = geometry.max_model_len
-            timed = not config.spans_processes
-            self._grammars = Grammars(codec, self._vocab_size, self._eos_ids, timed)
+        self._rules = RuleBuilder(geometry, codec, config)
 
         self._vision = None
-        self._never_sampled: tuple[int, ...] = ()
-        if images := geometry.images:
+        if geometry.images:
             self._vision = VisionPrompts(
-                images, codec, config.max_image_pixels, geometry.max_model_len
+                geometry.images, codec, config.max_image_pixels, geometry.max_model_len
             )
-            if not config.allow_vision_tokens:
-                self._never_sampled = images.tower.reserved_token_ids
         else:
             _refuse_image_options(config.mm_processor_kwargs)
 
@@ -107,7 +82,9 @@ class Intake:
         if len(params) != len(prompts):
             raise ValueError(f"there are {len(prompts)} prompts but {len(params)} sets of params")
         distinct = {id(given): given for given in params}
-        rules_by_id = {key: self._rules(given, output_kind) for key, given in distinct.items()}
+        rules_by_id = {
+            key: self._rules.build(given, output_kind) for key, given in distinct.items()
+        }
         loras = self._loras.for_prompts(lora_request, len(prompts))
         several = len(prompts) > 1
         # Equal prompts become one object, whose sequences then share pages as samples do.
@@ -152,15 +129,13 @@ class Intake:
         return check_token_ids(field, ids, self._vocab_size)
 
     def codec(self, purpose: str) -> Codec:
-        if self._codec is None:
-            raise ValueError(f"{purpose} needs a tokenizer, but skip_tokenizer_init is set")
-        return self._codec
+        return require_codec(self._codec, purpose)
 
     def _request(
         self,
         prompt: Prompt,
         text: str | None,
-        rules: _Rules,
+        rules: Rules,
         max_tokens: int,
         lora: LoRARequest | None,
     ) -> Request:
@@ -181,104 +156,6 @@ class Intake:
             grammar = rules.grammar.copy(thinking) if rules.grammar else None
             request.add_sequence(seed, stream, grammar)
         return request
-
-    # Params
-
-    def _rules(self, given: Params, output_kind: RequestOutputKind | None) -> _Rules:
-        beam = None
-        if isinstance(given, BeamSearchParams):
-            beam = check_beam(given)
-            given = _as_sampling_params(beam)
-        params = check_sampling(given, self._vocab_size, self._geometry.max_logprobs)
-        if output_kind is not None:
-            params.output_kind = output_kind
-        self._check_biases(params)
-        self._check_mask_is_bounded(params)
-        phrases = self._banned_phrases(params)
-        if params.stop:
-            self.codec("stop")
-        stop_ids = set(params.stop_token_ids or ())
-        if not params.ignore_eos:
-            stop_ids |= self._eos_ids
-        thinking = self._thinking_rule(params, phrases)
-        grammar = None
-        if params.structured_outputs or thinking:
-            self.codec("structured_outputs")
-            assert self._grammars
-            grammar = self._grammars.compile(params.structured_outputs)
-            grammar.prolong(params.min_tokens, stop_ids)
-        constraints = Constraints(
-            self._vocab_size,
-            stop_ids=stop_ids,
-            min_tokens=0 if params.structured_outputs else params.min_tokens,
-            phrases=phrases,
-            allowed=params.allowed_token_ids,
-        )
-        return _Rules(params, beam, constraints, grammar, thinking)
-
-    def _thinking_rule(
-        self, params: SamplingParams, phrases: list[tuple[int, ...]]
-    ) -> ThinkingRule | None:
-        """None unless the reasoning has a bound, or a grammar is to wait for it."""
-        parser = self._reasoning_parser
-        output = params.structured_outputs
-        budget = params.thinking_token_budget
-        if budget is None and parser == "auto":
-            return None
-        if budget is None:
-            budget = -1
-        if budget < 0 and (parser == "none" or not output):
-            return None
-        if parser == "none":
-            raise ValueError('thinking_token_budget: the engine has reasoning_parser="none"')
-
-        codec = self.codec("thinking_token_budget")
-        markers = find_markers(parser, codec, None) or THINK
-        if output and names_text(output, markers.end):
-            if budget < 0:
-                return None
-            raise ValueError(
-                f"thinking_token_budget: structured_outputs names {markers.end}, and so shapes "
-                "the reasoning itself; leave out one of them"
-            )
-        rule = ThinkingRule.build(codec, markers, budget)
-        end = tuple(rule.end_ids)
-        allowed = params.allowed_token_ids
-        is_banned = end in phrases or any((token,) in phrases for token in end)
-        is_left_out = allowed is not None and not set(end) <= set(allowed)
-        if budget >= 0 and (is_banned or is_left_out or max(end) >= self._vocab_size):
-            raise ValueError(
-                f"thinking_token_budget: it ends the reasoning with {markers.end}, which "
-                "allowed_token_ids, bad_words or the model's vocabulary leaves out"
-            )
-        return rule
-
-    def _check_biases(self, params: SamplingParams) -> None:
-        biases = params.logit_bias or {}
-        for token in self._never_sampled:
-            if biases.get(token, 0) > 0:
-                raise ValueError(
-                    f"logit_bias favours {token}, a vision token, which is never sampled "
-                    "unless the engine has allow_vision_tokens=True"
-                )
-
-    def _check_mask_is_bounded(self, params: SamplingParams) -> None:
-        samples = params.temperature > 0 and params.max_tokens != 0
-        if self._geometry.lists_survivors and samples and not params.top_k:
-            raise ValueError(
-                "top_k: with return_sampling_mask=True it must be from 1 to "
-                f"{self._vocab_size - 1}, or each token's mask could be the whole vocabulary"
-            )
-
-    def _banned_phrases(self, params: SamplingParams) -> list[tuple[int, ...]]:
-        phrases: list[tuple[int, ...]] = [(token,) for token in self._never_sampled]
-        for word in params.bad_words or ():
-            stop_if_cancelled()
-            phrases += self.codec("bad_words").spellings(word)
-        # A tokenizer may have ids that the model lacks, and those need no ban.
-        return [phrase for phrase in phrases if max(phrase) < self._vocab_size]
-
-    # Prompts
 
     def _readers(
         self, prompts: Sequence[Any], limits: list[int | None]
@@ -317,16 +194,15 @@ class Intake:
             raise ValueError("the prompt is empty; it needs at least one token")
         salt = check_salt(fields.get("cache_salt"))
         pictures = fields.get("multi_modal_data")
-        kinds = pictures.values() if isinstance(pictures, Mapping) else [pictures]
         if limit:
-            if any(as_list("image", given) for given in kinds):
+            if _has_pictures(pictures):
                 raise ValueError("truncate_prompt_tokens: it could cut an image; leave it out")
             kept = self._geometry.max_model_len if limit == -1 else limit
             tokens = tokens[-kept:].copy()
         if self._vision:
             options = fields.get("mm_processor_kwargs")
             return _Input(self._vision.build(tokens, pictures, options, salt), text)
-        if any(as_list("image", given) for given in kinds):
+        if _has_pictures(pictures):
             raise ValueError("multi_modal_data was given, but this model takes only text")
         _refuse_image_options(fields.get("mm_processor_kwargs"))
         return _Input(Prompt(tokens, salt), text)
@@ -338,7 +214,7 @@ class Intake:
                 f"{self._geometry.max_model_len}; shorten it, or raise max_model_len"
             )
 
-    def _max_tokens(self, prompt: Prompt, rules: _Rules) -> int:
+    def _max_tokens(self, prompt: Prompt, rules: Rules) -> int:
         """How many tokens the request may draw. It is refused if it could never finish."""
         max_model_len = self._geometry.max_model_len
         params = rules.params
@@ -386,21 +262,12 @@ def _prompt_fields(given: Any) -> Mapping[str, Any]:
     return given
 
 
+def _has_pictures(pictures: Any) -> bool:
+    kinds = pictures.values() if isinstance(pictures, Mapping) else [pictures]
+    return any(as_list("image", kind) for kind in kinds)
+
+
 def _refuse_image_options(options: Any) -> None:
     values = options.values() if isinstance(options, Mapping) else [options]
     if any(value is not None for value in values):
         raise ValueError("mm_processor_kwargs: this model takes only text; leave them out")
-
-
-def _as_sampling_params(beam: BeamSearchParams) -> SamplingParams:
-    """A search runs as `beam_width` sequences with these params."""
-    return SamplingParams(
-        n=beam.beam_width,
-        temperature=0,
-        max_tokens=beam.max_tokens,
-        ignore_eos=beam.ignore_eos,
-        stop=beam.stop,
-        bad_words=beam.bad_words,
-        include_stop_str_in_output=beam.include_stop_str_in_output,
-        output_kind=RequestOutputKind.FINAL_ONLY,
-    )

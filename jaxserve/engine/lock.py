@@ -9,7 +9,7 @@ from jaxserve.runtime.devices.mesh import refuse_forked_child
 
 
 class EngineLock:
-    """A reentrant lock that a forked child is refused, since its holder may not exist there."""
+    """A reentrant lock. It raises in a forked child, where the thread that holds it is gone."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

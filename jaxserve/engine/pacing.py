@@ -10,7 +10,7 @@ _DECAY = 0.9
 
 
 class Pacer:
-    """A token bucket whose rate follows what an output is measured to cost its event loop.
+    """A token bucket of outputs. Its rate follows the measured time that a reader takes for one.
 
     While readers need less than their share of the time, every token goes out in its own step.
     """

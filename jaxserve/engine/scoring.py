@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxserve.checks import is_number
 from jaxserve.core.request import Request
 from jaxserve.engine.engine import Engine
 from jaxserve.engine.intake import Intake
@@ -40,14 +40,14 @@ def scoring_requests(
         for request in requests:
             assert request.prompt.scores
             request.prompt.scores.temperature = temperature
+            # Cached pages keep their scores, so each temperature needs pages of its own.
             request.prompt.salt = f"\0scored at {temperature!r}"
     return requests, starts
 
 
 def _checked_temperature(temperature: Any, geometry: Geometry) -> float:
-    """As the sampler takes it: a greedy row reports its logprobs at 1."""
-    is_number = isinstance(temperature, numbers.Real) and not isinstance(temperature, bool)
-    if not is_number or not 0 <= float(temperature) <= MAX_TEMPERATURE:
+    """A temperature of 0 becomes 1, at which the sampler reports a greedy row's logprobs too."""
+    if not is_number(temperature) or not 0 <= float(temperature) <= MAX_TEMPERATURE:
         raise ValueError(f"temperature must be from 0 to {MAX_TEMPERATURE}, not {temperature!r}")
     temperature = float(temperature) if temperature >= GREEDY_BELOW else 1.0
     if temperature != 1 and not geometry.scores_with_temperature:

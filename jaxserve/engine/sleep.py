@@ -32,7 +32,7 @@ class Sleeper:
             raise ValueError(f"level must be 1 (park the weights) or 2 (drop them), not {level!r}")
         self.readiness.check_alive()
         if self.readiness.asleep != set(TAGS):
-            if self.runner.card and self.runner.card.is_hoarded:
+            if self.runner.card and self.runner.card.keeps_freed_memory:
                 warnings.warn(KEPT_BY_JAX, RuntimeWarning, stacklevel=1)
             if level == 1 and "weights" not in self.readiness.asleep:
                 self.store.park()

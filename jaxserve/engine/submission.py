@@ -49,6 +49,7 @@ class Submission:
         total = 0
         for request in self.requests:
             prompt = request.prompt
+            # Scores are int32, and are held twice: in blocks, and in the output's table.
             scores = 8 * prompt.scores.width if prompt.scores else 0
             total += prompt.length * (_TOKEN_BYTES + scores)
             total += sum(image.payload.nbytes for image in prompt.images)

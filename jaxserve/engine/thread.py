@@ -63,7 +63,7 @@ class EngineThread:
         self.between_tokens = Histogram()
         self.tally = Tally()
 
-        self._held: list[Submission] = []  # those that came while it was draining
+        self._held: list[Submission] = []  # came during a drain, and are queued when it ends
         self._readers: dict[Request, _Reader] = {}
         # The streams that have undelivered tokens, by submission, longest wait first.
         self._due: dict[Submission, dict[Request, None]] = {}
@@ -221,7 +221,7 @@ class EngineThread:
                 break
             self._run_call(call)
         self._current_call = Future()
-        # Any call may have ended requests, but most only add one, and need no walk of the queue.
+        # A call may have ended requests. Most only add one, so the readers are seldom searched.
         some_ended = len(self._readers) > self.engine.scheduler.request_count
         self._deliver([each for each in self._readers if each.finished] if some_ended else [])
 

@@ -26,7 +26,7 @@ from jaxserve.runtime.weight_store import WeightStore
 log = logging.getLogger("jaxserve")
 
 Weights = Iterable[tuple[str, Any]] | Mapping[str, Any] | str | os.PathLike[str]
-Adapter = Mapping[str, Any] | str | os.PathLike[str] | None
+PeftAdapter = Mapping[str, Any] | str | os.PathLike[str] | None
 
 
 @dataclasses.dataclass
@@ -41,9 +41,9 @@ class Updates:
     # The base model's values of the tensors that an adapter has changed.
     _unmerged: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     _adapter_is_partial: bool = False
-    # An update may come a tensor a call. If the last calls brought one end of a tied table alone,
-    # this says whether it was the head.
-    _lone_end: bool | None = None
+    # A tied table has two ends, the embedding and the head, which may come in separate calls.
+    # None unless one has come, and is still to be compared with the other.
+    _unpaired_is_head: bool | None = None
 
     def load_weights(self, weights: Weights) -> int:
         self.readiness.check_awake(["weights"])
@@ -51,7 +51,7 @@ class Updates:
         self._write("load_weights", self._as_base(reader, entries))
         return self.version
 
-    def merge_lora(self, adapter: Adapter, config: Any) -> int:
+    def merge_lora(self, adapter: PeftAdapter, config: Any) -> int:
         self.readiness.check_awake(["weights"])
         changes = _read_changes(adapter, config, self.runner.blueprint)
         _check_mergeable(changes, self.runner.blueprint)
@@ -72,23 +72,23 @@ class Updates:
 
     def mark_in_use(self) -> None:
         """The caller takes the weights as complete, so any further tensor starts a new update."""
-        self._lone_end = None
+        self._unpaired_is_head = None
 
     def forget(self) -> None:
         """Drops whatever the host holds of the weights."""
         self.store.forget()
         self._unmerged.clear()
-        self._lone_end = None
+        self._unpaired_is_head = None
         self.readiness.failed_updates.clear()
 
     def _open(self, weights: Weights) -> tuple[Reader, Iterable[Entry]]:
-        """Whatever can be read twice is checked whole here, before anything changes."""
+        """Files and lists are checked whole before anything changes. An iterator cannot be."""
         blueprint = self.runner.blueprint
         if isinstance(weights, Mapping):
             weights = list(weights.items())
         if isinstance(weights, str | os.PathLike):
             pairs = _checked_files(weights, blueprint)
-            self._lone_end = None
+            self._unpaired_is_head = None
             reader = Reader(blueprint, holds=self.store.holds)
             return reader, reader.read(pairs)
         if isinstance(weights, Sequence):
@@ -101,7 +101,7 @@ class Updates:
         raise ValueError(f"weights must be (name, tensor) pairs, a dict or a path, not {kind}")
 
     def _as_base(self, reader: Reader, entries: Iterable[Entry]) -> Iterator[Entry]:
-        """The entries, and then whatever else must be written for the weights to be one model."""
+        """The entries. If they overwrite part of a merged adapter, the rest is unmerged too."""
         blueprint = self.runner.blueprint
         ends_differ = False
         for entry in entries:
@@ -113,7 +113,7 @@ class Updates:
             yield entry
             self._unmerged.pop(name, None)
         if reader.saw_both_ends:
-            self._lone_end = None
+            self._unpaired_is_head = None
         elif ends_differ:
             raise untied_error(blueprint)
         if self._adapter_is_partial:
@@ -123,11 +123,11 @@ class Updates:
 
     def _pair_ends(self, entry: Entry, reader: Reader) -> bool:
         """False if an earlier call of this update gave the tied table's other end other values."""
-        is_other_end = self._lone_end == (not entry.is_tied_head)
+        is_other_end = self._unpaired_is_head == (not entry.is_tied_head)
         if not is_other_end or reader.saw_both_ends or entry.part.name in self.store.missing:
-            self._lone_end = entry.is_tied_head
+            self._unpaired_is_head = entry.is_tied_head
             return True
-        self._lone_end = None
+        self._unpaired_is_head = None
         return self.store.holds(entry.leaf, entry.tensor)
 
     def _merged(self, changes: Mapping[str, lora.Change]) -> Iterator[Entry]:
@@ -233,7 +233,9 @@ def _check_mergeable(changes: Mapping[str, lora.Change], blueprint: Blueprint) -
             )
 
 
-def _read_changes(adapter: Adapter, config: Any, blueprint: Blueprint) -> dict[str, lora.Change]:
+def _read_changes(
+    adapter: PeftAdapter, config: Any, blueprint: Blueprint
+) -> dict[str, lora.Change]:
     if adapter is None:
         return {}
     if isinstance(adapter, str | os.PathLike):

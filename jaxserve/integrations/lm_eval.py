@@ -16,11 +16,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from huggingface_hub import snapshot_download
-
 from jaxserve.config import EngineConfig
 from jaxserve.errors import EngineAsleepError, EngineError
 from jaxserve.llm import LLM
+from jaxserve.models.weights import hub
 from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.sampling_params import SamplingParams
 
@@ -51,7 +50,7 @@ class JaxserveLM(TemplateLM):
     """`pretrained` is a model's name or folder, or an `LLM`. Other options go to `LLM`.
 
     An `LLM` that is asleep is woken for each call, and put back to sleep at `sleep_level`.
-    `weights` gives what `load_weights` takes, and is called before each of them.
+    `weights` is a function that returns what `load_weights` takes. It is run for each call too.
 
     Texts are tokenized and cut as the harness's own `hf` model does it, so scores agree with that.
     """
@@ -97,12 +96,12 @@ class JaxserveLM(TemplateLM):
                 raise ValueError(f"{', '.join(options)} cannot be set on an LLM that already runs")
             self.llm = pretrained
         else:
+            config = EngineConfig.from_options(pretrained, **options)
             if max_length and "max_model_len" not in options:
                 # One more for the token to score, unless the model has no position for it.
-                config = EngineConfig.from_options(pretrained, **options)
                 limit = Checkpoint.of(config).config.max_length
                 options["max_model_len"] = max_length + 1 if max_length < limit else max_length
-            adapter = peft and _adapter_folder(peft)
+            adapter = peft and _adapter_folder(peft, config)
             self.llm = LLM(pretrained, **_devices(device) | options)
             if adapter:
                 self.llm.merge_lora(adapter)
@@ -288,13 +287,11 @@ class JaxserveLM(TemplateLM):
         return _Job(ids[-room:], params, until, len(ids) > room)
 
 
-def _adapter_folder(peft: str | os.PathLike[str]) -> str | os.PathLike[str]:
+def _adapter_folder(peft: str | os.PathLike[str], config: EngineConfig) -> str | os.PathLike[str]:
     if os.path.exists(peft):
         return peft
-    try:
-        return snapshot_download(str(peft), allow_patterns=["adapter_*"])
-    except (OSError, ValueError) as error:
-        raise ValueError(f"peft={str(peft)!r} is not a folder, nor on the hub ({error})") from error
+    access = hub.Access(config.download_dir, config.hf_token)
+    return hub.download(str(peft), None, ["adapter_*"], quiet=True, field="peft", access=access)
 
 
 def _devices(device: str | None) -> dict[str, Any]:

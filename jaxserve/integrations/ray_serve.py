@@ -13,7 +13,7 @@ from ray import serve
 from jaxserve.async_llm import AsyncLLM
 from jaxserve.integrations.ray_cluster import place_replicas
 from jaxserve.server.app import build_app
-from jaxserve.server.process import prepare_interpreter
+from jaxserve.server.process import http_url, prepare_interpreter
 from jaxserve.server.service import Service
 from jaxserve.server.settings import Settings
 
@@ -70,13 +70,15 @@ def serve_replicas(
         logging_config={"enable_access_log": False},
     )(serve.ingress()(Replica))
     serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
-    stopped = threading.Event()
+    # Both signals then raise KeyboardInterrupt, also while the replicas start.
+    for stop in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stop, signal.default_int_handler)
     try:
         serve.run(deployment.bind(model, options, settings), name=APPLICATION)
-        for stop in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(stop, lambda *_: stopped.set())
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        url = http_url(host, port)
         print(f"Serving {settings.model_names[0]} at {url} (replicas: {count})", flush=True)
-        stopped.wait()
+        threading.Event().wait()
+    except KeyboardInterrupt:
+        pass
     finally:
         serve.delete(APPLICATION)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 from dataclasses import dataclass
+
+from jaxserve.checks import is_integer
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class LoRARequest:
         if not isinstance(self.lora_name, str):
             raise ValueError(f"lora_name must be a string, not {self.lora_name!r}")
         number = self.lora_int_id
-        if isinstance(number, bool) or not isinstance(number, numbers.Integral) or number < 1:
+        if not is_integer(number) or number < 1:
             raise ValueError(f"lora_int_id must be an integer from 1, not {number!r}")
         if not isinstance(self.lora_path, str | os.PathLike) or self.lora_path == "":
             raise ValueError(f"lora_path must be a folder or a hub name, not {self.lora_path!r}")

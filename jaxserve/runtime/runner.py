@@ -14,6 +14,7 @@ from jaxserve.models.weights import blueprint as weights
 from jaxserve.models.weights import reader
 from jaxserve.models.weights.adapter_layout import AdapterLayout
 from jaxserve.models.weights.checkpoint import Checkpoint
+from jaxserve.models.weights.dummy import dummy_weights
 from jaxserve.runtime.compile_cache import executable_cache
 from jaxserve.runtime.devices.cuda import Cards
 from jaxserve.runtime.devices.distributed import group_mesh
@@ -46,7 +47,7 @@ class Runner:
         geometry = Geometry.resolve(config, checkpoint, mesh)
         self.blueprint = weights.build(geometry.model, geometry.dtype, mesh)
         self.card = Cards(mesh.local_devices) if geometry.on_gpu else None
-        if config.enable_sleep_mode and self.card and self.card.is_hoarded:
+        if config.enable_sleep_mode and self.card and self.card.keeps_freed_memory:
             raise ValueError(f"enable_sleep_mode=True cannot be honoured. {KEPT_BY_JAX}")
         self.planner = Planner(config, geometry, partial(_executor, self.blueprint), self.card)
 
@@ -77,7 +78,7 @@ class Runner:
 
     def _read_weights(self) -> list[jax.Array]:
         if self.config.load_format == "dummy":
-            return weights.dummy(self.blueprint)
+            return dummy_weights(self.blueprint)
         return reader.load(self.blueprint, self.checkpoint.tensors())
 
     def allocate(self) -> None:

@@ -18,7 +18,7 @@ from jaxserve.text.codec import Codec
 from jaxserve.text.masks import Compiled, MaskFiller, Row
 from jaxserve.text.reasoning import Phase
 from jaxserve.text.thinking import Thinking
-from jaxserve.text.tools.calls import json_rule
+from jaxserve.text.tools.schemas import json_rule
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -184,7 +184,7 @@ class Grammars:
             vocabulary = self._get_vocabulary()
             if params is None:
                 return Grammar(None, vocabulary)
-            lark = self._lark(params)
+            lark = _lark(params)
             # Where the text is fixed, llguidance would allow only its own tokens for it, and its
             # tokenizer does not produce the added ones.
             if names_text(params, *self._added_texts) or _fixes_long_text(lark, vocabulary):
@@ -201,25 +201,6 @@ class Grammars:
             raise ValueError(f"structured_outputs cannot be used: {reason}")
         return Grammar(compiled, vocabulary)
 
-    def _lark(self, params: StructuredOutputsParams) -> str:
-        from llguidance import regex_to_lark
-        from llguidance.gbnf_to_lark import any_to_lark
-
-        if params.regex is not None:
-            lark = f"start: /{regex_to_lark(params.regex, '')}/"
-        elif params.choice is not None:
-            options = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in params.choice)
-            lark = f"start: CHOICE\nCHOICE: {options}"
-        elif params.grammar is not None:
-            try:
-                lark = any_to_lark(params.grammar)
-            except Exception as error:  # its parser raises a bare Exception
-                raise ValueError(f"the grammar is neither Lark nor GBNF: {error}") from None
-        else:
-            schema = {"type": "object"} if params.json is None else params.json
-            lark = f"start: {json_rule(json.loads(schema) if isinstance(schema, str) else schema)}"
-        return lark
-
     def _get_vocabulary(self) -> _Vocabulary:
         """Built at first use, since it takes up to a second."""
         from llguidance import LLTokenizer
@@ -235,6 +216,26 @@ class Grammars:
                 )
                 self._vocabulary = _Vocabulary(tokenizer, MaskFiller(self._timed), self._vocab_size)
             return self._vocabulary
+
+
+def _lark(params: StructuredOutputsParams) -> str:
+    from llguidance import regex_to_lark
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    if params.regex is not None:
+        lark = f"start: /{regex_to_lark(params.regex, '')}/"
+    elif params.choice is not None:
+        options = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in params.choice)
+        lark = f"start: CHOICE\nCHOICE: {options}"
+    elif params.grammar is not None:
+        try:
+            lark = any_to_lark(params.grammar)
+        except Exception as error:  # its parser raises a bare Exception
+            raise ValueError(f"the grammar is neither Lark nor GBNF: {error}") from None
+    else:
+        schema = {"type": "object"} if params.json is None else params.json
+        lark = f"start: {json_rule(json.loads(schema) if isinstance(schema, str) else schema)}"
+    return lark
 
 
 def _new_matcher(lark: str, vocabulary: _Vocabulary, precompute: bool = True) -> LLMatcher:

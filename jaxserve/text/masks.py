@@ -23,11 +23,13 @@ if TYPE_CHECKING:
 SLOW_STEP_SECONDS = 0.25
 MASKS_PER_THREAD = 3  # between two looks at the clock
 # A mask that has not changed takes microseconds, and waking the threads up to a millisecond. So
-# they get work only while the masks so far have taken longer than these two allow.
+# they get work only while a step has taken more than WAKING_SECONDS plus QUICK_MASK_SECONDS a mask.
 WAKING_SECONDS = 1e-3
 QUICK_MASK_SECONDS = 40e-6
-MASK_SECONDS = 0.01  # of CPU time; a usual mask takes a hundredth of this
-OVERRUN_SECONDS = 0.15  # by which a grammar's masks may pass that in one step, all together
+# A grammar is given up if its timed masks of one step take more CPU time than OVERRUN_SECONDS plus
+# MASK_SECONDS a mask. A usual mask takes a hundredth of MASK_SECONDS.
+MASK_SECONDS = 0.01
+OVERRUN_SECONDS = 0.15
 
 
 @dataclass(eq=False)
@@ -76,9 +78,9 @@ class MaskFiller:
                 some = [(matcher, row) for matcher, row, _ in rows[done : done + self._at_once]]
                 fill_next_token_bitmask_par(self._threads, some, masks)
                 done += len(some)
-        was_slow = time.perf_counter() - started > self._slow_step_seconds
+        is_slow = time.perf_counter() - started > self._slow_step_seconds
         for row in rows:
-            row.compiled.was_in_slow_step = was_slow
+            row.compiled.was_in_slow_step = is_slow
 
 
 def _fill_timed(rows: list[Row], masks: np.ndarray) -> None:

@@ -38,7 +38,7 @@ class TextStream:
         self._settled = ""  # no stop string can begin in this
         self._recent = ""  # what follows it
         self._unfinished = b""  # the first bytes of a character
-        self._taken = 0  # characters of those two that `take` has returned
+        self._taken = 0  # characters of `text` that `take` has already returned
         self._ended = False
 
     @property

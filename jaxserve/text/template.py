@@ -68,6 +68,9 @@ class CallStyle(NamedTuple):
     arguments_as_text: bool
 
 
+_USUAL_STYLE = CallStyle([""], arguments_as_text=False)
+
+
 class _OwnSource(str):
     """transformers caches compiled templates by source. This one equals no other caller's."""
 
@@ -138,7 +141,7 @@ class Template:
             ]
             if shown:
                 return CallStyle(shown, as_text)
-        return None if rendered else CallStyle([""], False)
+        return None if rendered else _USUAL_STYLE
 
     @functools.cached_property
     def example_call(self) -> str | None:
@@ -180,7 +183,7 @@ class Template:
             places = [[_ASK, message, _ASK]]
         elif role == "tool":
             message |= {"tool_call_id": _CALL_ID, "name": EXAMPLE_FUNCTION}
-            style = self.call_style or CallStyle([""], False)
+            style = self.call_style or _USUAL_STYLE
             turn = _calling(style.empty_contents[0], style.arguments_as_text, 1)
             places = [[_ASK, turn, message]]
         else:

@@ -46,7 +46,8 @@ class Thinking:
     phase: Phase
     forced: tuple[int, ...] = ()  # the tokens that must come next
     _recent: bytes = b""  # enough to find a marker that spans tokens
-    _count: int = 0  # tokens of reasoning, and later line breaks after it
+    _reasoning_tokens: int = 0
+    _line_breaks: int = 0  # since the end marker
 
     def __post_init__(self) -> None:
         if self.phase is Phase.INSIDE:
@@ -57,7 +58,7 @@ class Thinking:
         """What may come next besides the start of the answer."""
         if self.phase is Phase.BEFORE:
             return self.rule.openings.get(self._recent, [])[:1]
-        if self.phase is Phase.JUST_AFTER and self._count < _MAX_LINE_BREAKS:
+        if self.phase is Phase.JUST_AFTER and self._line_breaks < _MAX_LINE_BREAKS:
             return self.rule.line_breaks
         return []
 
@@ -74,7 +75,7 @@ class Thinking:
         if self.phase is Phase.INSIDE:
             return self._accept_inside(data)
         if token in self.extra_tokens:
-            self._count += len(data)
+            self._line_breaks += len(data)
             return b""
         self.phase = Phase.AFTER
         return None
@@ -95,15 +96,15 @@ class Thinking:
         before, end, after = (self._recent + data).partition(self.rule.markers.end.encode())
         if not end:
             self._recent = before[-len(self.rule.markers.end) :]
-            self._count += 1
+            self._reasoning_tokens += 1
             self._check_budget()
             return b""
         answer = after.lstrip(b"\n")
         self.phase = Phase.AFTER if answer else Phase.JUST_AFTER
         self.forced = ()
-        self._count = len(after)
+        self._line_breaks = len(after)
         return answer
 
     def _check_budget(self) -> None:
-        if self._count >= self.rule.budget and not self.forced:
+        if self._reasoning_tokens >= self.rule.budget and not self.forced:
             self.forced = tuple(self.rule.end_ids)

@@ -7,11 +7,12 @@ from typing import Any
 
 from jaxserve.text.codec import Codec
 from jaxserve.text.template import Template
-from jaxserve.text.tools.calls import Form, Functions, json_rule
+from jaxserve.text.tools.calls import Form, Functions
 from jaxserve.text.tools.hermes import HermesForm
 from jaxserve.text.tools.llama import LlamaForm
 from jaxserve.text.tools.mistral import MistralForm
 from jaxserve.text.tools.qwen_xml import QwenXmlForm
+from jaxserve.text.tools.schemas import json_rule
 
 # By vLLM's names for its parsers.
 FORMS: dict[str, type[Form]] = {

@@ -20,7 +20,6 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from jaxserve.disk_cache import DiskCache
-from jaxserve.files import TOKENIZER_FILES
 from jaxserve.models.weights import hub
 from jaxserve.settings_files import read_json
 from jaxserve.text.pretrained import load_tokenizer, tokenizer_files
@@ -82,8 +81,7 @@ def _fill_cache_in_subprocess(source: str, revision: str | None, snapshot: str |
 def _folder(source: str, revision: str | None) -> Path:
     if Path(source).is_dir():
         return Path(source)
-    patterns = [*TOKENIZER_FILES, "config.json"]
-    return hub.download(source, revision, patterns, quiet=True, field="tokenizer")
+    return hub.download_tokenizer(source, revision)
 
 
 def _build(source: str, revision: str | None, folder: Path) -> tuple[str, Vocabulary]:

@@ -74,14 +74,18 @@ def data_url_bytes(url: Any) -> bytes:
     """The content of a `data:image/...;base64,` URL. Nothing is ever fetched."""
     header, _, content = url.partition(",") if isinstance(url, str) else ("", "", "")
     if not (header.lower().startswith("data:") and header.lower().endswith(";base64")):
-        raise ValueError(
-            f"image_url must be a base64 data URL; got {reprlib.repr(url)}. "
-            'Or give the image itself, as {"type": "image", "image": ...}'
-        )
+        raise not_a_data_url(url)
     try:
         return base64.b64decode(content)
     except ValueError as error:
         raise ValueError(f"image_url is not valid base64: {error}") from None
+
+
+def not_a_data_url(url: Any) -> ValueError:
+    return ValueError(
+        f"image_url must be a base64 data URL; got {reprlib.repr(url)}. "
+        'Or give the image itself, as {"type": "image", "image": ...}'
+    )
 
 
 def count_pixels(data: bytes, max_pixels: int) -> int:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxserve.text.chat import as_dict
+from jaxserve.vision.images import not_a_data_url
 
 # Where a content part may hold its picture, besides under the name of its type.
 _SOURCE_KEYS = ("image", "image_url", "url", "path", "base64")
@@ -23,6 +24,14 @@ class WithOptions:
 
     source: Any
     options: dict[str, Any]
+
+
+class Entry(NamedTuple):
+    """One image or video of `multi_modal_data`."""
+
+    source: Any
+    options: dict[str, Any]  # the `mm_processor_kwargs` that apply to it
+    metadata: Mapping[str, Any]  # of the file that a video's frames were sampled from
 
 
 def pictures_in(messages: Sequence[Any], with_options: bool = True) -> dict[str, list[Any]]:
@@ -55,10 +64,7 @@ def _read_part(field: str, part: Mapping[str, Any]) -> tuple[Any, dict[str, Any]
             given |= source
             source = given.pop("url", None)
         if not isinstance(source, str) or not source.lower().startswith("data:"):
-            raise ValueError(
-                f"image_url must be a base64 data URL; got {reprlib.repr(source)}. "
-                'Or give the image itself, as {"type": "image", "image": ...}'
-            )
+            raise not_a_data_url(source)
     elif key == "base64" and isinstance(source, str) and not source.startswith("data:"):
         source = f"data:;base64,{source}"
     return source, {key: value for key, value in given.items() if key not in _WITHOUT_EFFECT}
@@ -79,10 +85,8 @@ def as_list(kind: str, given: Any) -> list[Any]:
     return list(given)
 
 
-def source_and_options(
-    kind: str, given: Any, options: Any, index: int, count: int
-) -> tuple[Any, dict[str, Any]]:
-    """The `index`th of a prompt's `count` images or videos, and its `mm_processor_kwargs`."""
+def read_entry(kind: str, given: Any, options: Any, index: int, count: int) -> Entry:
+    """The `index`th of a prompt's `count` images or videos. `options` are the whole prompt's."""
     if not isinstance(options, Mapping | None):
         raise ValueError(f"mm_processor_kwargs must be a dict; got {reprlib.repr(options)}")
     own = dict(options or {})
@@ -101,12 +105,13 @@ def source_and_options(
     if isinstance(given, WithOptions):
         own |= given.options
         given = given.source
-    if kind == "video":
-        metadata = own.pop("video_metadata", None)
-        if _has_metadata(given):
-            given, metadata = given
-        own |= _metadata_options(metadata)
-    return given, own
+    if kind != "video":
+        return Entry(given, own, {})
+    metadata = own.pop("video_metadata", None)
+    if _has_metadata(given):
+        given, metadata = given
+    fields, implied = _read_metadata(metadata)
+    return Entry(given, own | implied, fields)
 
 
 def _has_metadata(video: Any) -> bool:
@@ -119,10 +124,10 @@ def _has_metadata(video: Any) -> bool:
     return has_frames and is_metadata
 
 
-def _metadata_options(metadata: Any) -> dict[str, Any]:
-    """The metadata describes the file that the frames were sampled from."""
+def _read_metadata(metadata: Any) -> tuple[Mapping[str, Any], dict[str, Any]]:
+    """Its fields, and the `mm_processor_kwargs` that they imply."""
     if metadata is None:
-        return {}
+        return {}, {}
     try:
         fields = metadata if isinstance(metadata, dict) else vars(metadata)
         fps = fields.get("fps")
@@ -136,4 +141,4 @@ def _metadata_options(metadata: Any) -> dict[str, Any]:
             f"got {reprlib.repr(metadata)}"
         ) from None
     options = {"fps": fps, "do_sample_frames": fields.get("do_sample_frames")}
-    return {name: value for name, value in options.items() if value is not None}
+    return fields, {name: value for name, value in options.items() if value is not None}

@@ -19,7 +19,7 @@ from jaxserve.core.prompt import ImageSpan, Prompt
 from jaxserve.text.codec import Codec
 from jaxserve.vision.config import ImageConfig
 from jaxserve.vision.images import read_image, read_video
-from jaxserve.vision.parts import WithOptions, as_list, source_and_options
+from jaxserve.vision.parts import Entry, as_list, read_entry
 from jaxserve.vision.processor import Expansion
 
 
@@ -100,27 +100,24 @@ class VisionPrompts:
                 raise ValueError(
                     f"the prompt has {len(sources)} {kind}s, and limit_mm_per_prompt allows {limit}"
                 )
-            for index, entry in enumerate(sources):
+            for index, source in enumerate(sources):
                 try:
-                    source, own = source_and_options(kind, entry, options, index, len(sources))
-                    metadata = _metadata(entry, source, options, index) if kind == "video" else {}
-                    picture = self._picture(kind, source, own, metadata, room)
+                    entry = read_entry(kind, source, options, index, len(sources))
+                    picture = self._picture(kind, entry, room)
                 except ValueError as error:
                     raise ValueError(f"multi_modal_data[{kind!r}][{index}]: {error}") from None
                 pictures.setdefault(kind, []).append(picture)
                 room -= len(picture.expansion.tokens)
         return pictures
 
-    def _picture(
-        self, kind: str, source: Any, options: Any, metadata: Mapping[str, Any], room: int
-    ) -> _Picture:
+    def _picture(self, kind: str, entry: Entry, room: int) -> _Picture:
         config = self.config
         if kind == "image":
-            processor = config.image.with_options(options)
-            frames = [read_image(source, self.max_image_pixels)]
+            processor = config.image.with_options(entry.options)
+            frames = [read_image(entry.source, self.max_image_pixels)]
         else:
-            processor = config.video.with_options(options).with_metadata(metadata)
-            frames = read_video(source, self.max_image_pixels)
+            processor = config.video.with_options(entry.options).with_metadata(entry.metadata)
+            frames = read_video(entry.source, self.max_image_pixels)
         expansion = processor.expand(frames, self.placeholders[kind], self.codec, room)
         if expansion.span_length > config.max_image_tokens:
             raise ValueError(
@@ -220,21 +217,6 @@ def _joined(codec: Codec, before: np.ndarray, text: str) -> tuple[int, list[int]
     if codec.encode(ending, add_special_tokens=False) != before[start:].tolist():
         return 0, codec.encode(text, add_special_tokens=False)  # Those ids did not come from text.
     return len(before) - start, codec.encode(ending + text, add_special_tokens=False)
-
-
-def _metadata(entry: Any, frames: Any, options: Any, index: int) -> Mapping[str, Any]:
-    """The metadata of a video that `source_and_options` has accepted, and found `frames` in."""
-    metadata = (options or {}).get("video_metadata")
-    if isinstance(metadata, list | tuple):
-        metadata = metadata[index % len(metadata)]
-    if isinstance(entry, WithOptions):
-        metadata = entry.options.get("video_metadata", metadata)
-        entry = entry.source
-    if entry is not frames:
-        _, metadata = entry
-    if metadata is None:
-        return {}
-    return metadata if isinstance(metadata, dict) else vars(metadata)
 
 
 def _positions(length: int, by_offset: Mapping[int, _Picture]) -> np.ndarray | None:

@@ -147,7 +147,7 @@ def _with_tower(model: ModelConfig, config: Json) -> ModelConfig:
     settings = {**tokens, **config, "vision_config": tower}
     return dataclasses.replace(
         model,
-        vision=qwen3_vl.read_tower(settings, qwen3_vl.TOWER_DEFAULTS),
+        vision=qwen3_vl.read_tower(settings),
         tied_embeddings=bool(config.get("tie_word_embeddings")),
         decoder_prefix="model.language_model",
         renamed=_TEXT_MODEL_NAMES,

@@ -31,7 +31,7 @@ def read(config: Json, defaults: Json = DEFAULTS) -> ModelConfig:
     decoder = dense_model(
         config, text, qkv_bias=bias, output_bias=bias, qk_norm=True, interleaved_rope=True
     )
-    vision = read_tower(config, TOWER_DEFAULTS)
+    vision = read_tower(config)
     if len(vision.deepstack_layers) >= decoder.num_layers:
         raise ValueError(
             f"vision_config.deepstack_visual_indexes={list(vision.deepstack_layers)} must have "
@@ -42,8 +42,8 @@ def read(config: Json, defaults: Json = DEFAULTS) -> ModelConfig:
     )
 
 
-def read_tower(config: Json, defaults: Json) -> VisionConfig:
-    tower = {**defaults, **vision_settings(config)}
+def read_tower(config: Json) -> VisionConfig:
+    tower = {**TOWER_DEFAULTS, **vision_settings(config)}
     positions = tower["num_position_embeddings"]
     if math.isqrt(positions) ** 2 != positions:
         raise ValueError(f"vision_config.num_position_embeddings={positions} must be a square")

@@ -1,19 +1,16 @@
-"""A model's weights as a flat list of arrays: their shapes, and where their values come from.
+"""A model's weights as a flat list of arrays: their shapes, and which tensors fill them.
 
 Compiled programs take that list, which is cheaper to pass than a tree, and `bind` it inside.
 A weight in FP8 is one entry of it, a `Quantized`.
 """
 
 import functools
-import math
 import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh, Sharding
 from jax.typing import DTypeLike
 
@@ -158,29 +155,3 @@ def _quantizer(shape: Quantized) -> Callable[[jax.Array], Quantized]:
     mesh = shape.values.sharding.mesh
     specs = jax.tree.map(lambda array: array.sharding.spec, shape)
     return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=specs.values, out_specs=specs))
-
-
-def dummy(blueprint: Blueprint) -> list[Any]:
-    """Weights drawn uniformly from ±0.001 on the device, as vLLM's `load_format="dummy"` has."""
-    kinds = [(array.shape, blueprint.sharding(leaf)) for leaf, array in enumerate(blueprint.shapes)]
-
-    def compile_for(kind: tuple[Shape, Sharding | None]) -> jax.stages.Compiled:
-        shape, sharding = kind
-        noise = functools.partial(_noise, shape, blueprint.dtype)
-        return jax.jit(noise, out_shardings=sharding).lower(np.uint32(0)).compile()
-
-    distinct = list(dict.fromkeys(kinds))
-    with ThreadPoolExecutor() as pool:
-        programs = dict(zip(distinct, pool.map(compile_for, distinct), strict=True))
-    return [
-        blueprint.as_stored(leaf, programs[kind](np.uint32(leaf + 1)))
-        for leaf, kind in enumerate(kinds)
-    ]
-
-
-def _noise(shape: Shape, dtype: DTypeLike, seed: jax.Array) -> jax.Array:
-    # A hash of each element's index is one small kernel with no temporary, unlike `jax.random`.
-    bits = jax.lax.iota(jnp.uint32, math.prod(shape)) + seed * np.uint32(0x9E3779B9)
-    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
-        bits = (bits ^ (bits >> 16)) * np.uint32(multiplier)
-    return (bits.astype(jnp.float32) * (0.002 / 2**32) - 0.001).astype(dtype).reshape(shape)

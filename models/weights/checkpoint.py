@@ -157,8 +157,7 @@ class Checkpoint:
         if not name or folder.is_dir():
             _refuse_revision("tokenizer_revision", revision, folder)
             return None, folder
-        patterns = [*TOKENIZER_FILES, "config.json"]
-        return name, hub.download(name, revision, patterns, True, "tokenizer", self.access)
+        return name, hub.download_tokenizer(name, revision, self.access)
 
     def _weight_files(self) -> list[Path]:
         names = [_WEIGHTS]
@@ -179,7 +178,8 @@ class Checkpoint:
     def _fetch(self, patterns: list[str]) -> None:
         if self.hub_name:
             # A snapshot's folder is named after its commit, so the weights match the config.
-            hub.download(self.hub_name, self.folder.name, patterns, False, access=self.access)
+            commit = self.folder.name
+            hub.download(self.hub_name, commit, patterns, quiet=False, access=self.access)
 
 
 def _refuse_revision(field: str, revision: str | None, folder: Path) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from jaxserve.files import TOKENIZER_FILES
 from jaxserve.progress import ProgressBar
 
 log = logging.getLogger("jaxserve")
@@ -34,6 +35,7 @@ def download(
     name: str,
     revision: str | None,
     patterns: Sequence[str],
+    *,
     quiet: bool,
     field: str = "model",
     access: Access = DEFAULT_ACCESS,
@@ -48,7 +50,7 @@ def download(
             cache_dir=access.cache_dir,
             token=access.token,
             allow_patterns=list(patterns),
-            ignore_patterns="*/*.json",  # Named chat templates do lie in a folder.
+            ignore_patterns="*/*.json",  # Not "*/*", since named chat templates lie in a folder.
             tqdm_class=_NoBar if quiet else None,
         )
     except (OSError, ValueError) as error:
@@ -61,6 +63,12 @@ def download(
             ) from error
         log.warning("Going on with the files that are cached. %s", error)
     return Path(folder)
+
+
+def download_tokenizer(name: str, revision: str | None, access: Access = DEFAULT_ACCESS) -> Path:
+    """With config.json, by which transformers may choose the tokenizer's class."""
+    patterns = [*TOKENIZER_FILES, "config.json"]
+    return download(name, revision, patterns, quiet=True, field="tokenizer", access=access)
 
 
 def _commit(name: str, revision: str | None, access: Access) -> str | None:

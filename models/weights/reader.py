@@ -41,7 +41,7 @@ class Reader:
         self._allow_repeats = allow_repeats
         self._holds = holds
         self._seen: set[tuple[str, bool]] = set()  # each of `Part.fills`, and `is_tied_head`
-        self._table: Any = None
+        self._table: Any = None  # the first end of a tied table, to compare the other with
 
     def read(self, pairs: Iterable[Any]) -> Iterator[Entry]:
         """Leaves out what fills nothing: computed buffers, value heads, a tied table's copy."""
@@ -52,7 +52,7 @@ class Reader:
             arrays.check(name, tensor)
             leaf, part = self._blueprint.place(name, tensor.shape)
             entry = Entry(leaf, part, tensor, self._blueprint.is_tied_head(name))
-            filled = {(name, entry.is_tied_head) for name in part.fills}
+            filled = {(fill, entry.is_tied_head) for fill in part.fills}
             is_repeat = not self._seen.isdisjoint(filled)
             if is_repeat and not self._allow_repeats:
                 raise ValueError(f"tensor {name!r} is in the checkpoint twice")

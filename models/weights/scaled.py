@@ -48,6 +48,8 @@ class Scaled:
             part = dataclasses.replace(part, shape=upright.shape, is_transposed=False)
             return upright.to_block(part, group)
         by_output = self._by_output()
+        # Cut the inputs into pieces that each lie within one block and one group. Every piece must
+        # have the scale of the first in its group.
         starts = np.arange(0, self.shape[-1], math.gcd(group, self.block[1]))
         firsts = starts // group * group
         found = by_output[..., starts // self.block[1]]

@@ -189,6 +189,22 @@ def test_peft_scores_as_the_hf_model_does_with_it(folder, reference, tmp_path):
         JaxserveLM(folder, peft=tmp_path / "absent", **OPTIONS)
 
 
+def test_an_adapter_from_the_hub_is_fetched_with_the_engine_s_access(folder, tmp_path, monkeypatch):
+    from jaxserve.integrations.lm_eval import JaxserveLM
+
+    calls = []
+
+    def download(name, cache_dir, token, **_):
+        calls.append((name, cache_dir, token))
+        raise OSError("no such adapter")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(ValueError, match="peft='some/adapter' is not a folder"):
+        JaxserveLM(folder, peft="some/adapter", download_dir=tmp_path, hf_token="secret", **OPTIONS)
+    assert calls == [("some/adapter", str(tmp_path), "secret")]
+
+
 def test_a_sleeping_engine_is_woken_and_left_asleep(folder, in_process):
     from jaxserve.errors import EngineAsleepError
     from jaxserve.integrations.lm_eval import JaxserveLM

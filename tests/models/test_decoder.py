@@ -5,6 +5,7 @@ import pytest
 from jaxserve.models.context import Context
 from jaxserve.models.families import read_config
 from jaxserve.models.weights import blueprint as weights
+from jaxserve.models.weights.dummy import dummy_weights
 from tests.models import dense
 from tests.tiny import VOCAB_SIZE, edit_json, make_checkpoint, reference_logprobs
 
@@ -104,5 +105,5 @@ def test_attention_is_traced_once_and_each_layer_keeps_its_own_cache():
         context = Context(rotations=rotations, attend=jax.tree_util.Partial(attend, step))
         return decoder.trunk(np.ones((3, 8)), caches, context)[1]
 
-    assert run(weights.dummy(blueprint), list(np.arange(5)), 10) == [10, 11, 12, 13, 14]
+    assert run(dummy_weights(blueprint), list(np.arange(5)), 10) == [10, 11, 12, 13, 14]
     assert traces == [(3, 2, 1, 4)]

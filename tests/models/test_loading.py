@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 from jaxserve.models.weights import blueprint as weights
 from jaxserve.models.weights import hub, reader
 from jaxserve.models.weights.checkpoint import Checkpoint
+from jaxserve.models.weights.dummy import dummy_weights
 from tests.models import dense
 from tests.tiny import edit_json, make_checkpoint, reference_model
 
@@ -157,7 +158,7 @@ def test_sampling_defaults_take_our_names(folder):
 
 
 def test_dummy_weights_are_uniform_and_unrelated(blueprint):
-    leaves = weights.dummy(blueprint)
+    leaves = dummy_weights(blueprint)
     assert [(x.shape, x.dtype) for x in leaves] == [(x.shape, x.dtype) for x in blueprint.shapes]
     values = np.concatenate([np.ravel(leaf) for leaf in leaves])
     assert np.abs(values).max() <= 0.001001

@@ -8,6 +8,7 @@ import signal
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -128,3 +129,21 @@ def test_the_address_that_was_joined_can_be_given_again(monkeypatch):
     assert joined == ["localhost:6379"]
     with pytest.raises(ValueError, match=r"connected to 127\.0\.0\.1:6379"):
         ray_cluster.connect("localhost:6380")
+
+
+def test_sigterm_while_the_replicas_start_takes_them_down(monkeypatch):
+    from jaxserve.integrations import ray_serve
+
+    stand_in = Mock(**{"run.side_effect": lambda *_, **__: signal.raise_signal(signal.SIGTERM)})
+    monkeypatch.setattr(ray_serve, "serve", stand_in)
+    monkeypatch.setattr(ray_serve, "place_replicas", lambda *_: (1, {}))
+    before = {
+        stop: signal.signal(stop, lambda *_: pytest.fail("the server has no handler yet"))
+        for stop in (signal.SIGTERM, signal.SIGINT)
+    }
+    try:
+        ray_serve.serve_replicas("127.0.0.1", 8000, Mock(rl_routes=False), "model", {}, 1, None)
+    finally:
+        for stop, handler in before.items():
+            signal.signal(stop, handler)
+    stand_in.delete.assert_called_once_with(ray_serve.APPLICATION)

@@ -83,7 +83,6 @@ def test_the_example_raises_the_reward(old, tmp_path, monkeypatch):
     from examples import grpo
 
     monkeypatch.setattr(grpo, "reward", lambda answer, total: answer.count(" "))
-    monkeypatch.setattr(grpo, "WIDTH", 32)
     flags = "--steps 8 --questions 2 --learning-rate 0.01"
     rewards = grpo.main([str(old), *flags.split()])["held out"]
     assert rewards[-1] > rewards[0] + 2

@@ -174,6 +174,19 @@ def test_what_cannot_be_honoured_is_refused(old, tmp_path):
         build("GRPO", old, tmp_path, vllm_mode="server")
 
 
+def test_the_client_takes_a_reply_that_has_routed_experts(monkeypatch):
+    from jaxserve.integrations.trl.client import Client, Sample
+    from jaxserve.outputs import CompletionOutput
+    from jaxserve.server.rollout_routes import _sample
+
+    routed = np.zeros((2, 1, 2), np.int16)
+    sent = _sample(CompletionOutput(0, "", [5, 6], None, None, "length", routed_experts=routed))
+    assert "routed_experts" in sent
+    monkeypatch.setattr(Client, "_call", lambda *_, **__: {"samples": [sent]})
+    samples = Client("unused", timeout=0).sample([{"prompt_token_ids": [9]}], {})
+    assert samples == [Sample([5, 6], [])]
+
+
 @pytest.mark.wide
 def test_grpo_against_a_server(seeing, tmp_path, monkeypatch):
     from jaxserve.integrations.trl import client

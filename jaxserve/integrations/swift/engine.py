@@ -43,7 +43,7 @@ class JaxserveEngine(InferEngine):
         self.llm.wake_up(tags)
 
     def reset_prefix_cache(self) -> None:
-        """An update or a sleep, which is all that the trainer calls this for, does it anyway."""
+        """The trainer calls this only around an update or a sleep, and both clear the cache."""
 
     reset_mm_cache = reset_prefix_cache
 

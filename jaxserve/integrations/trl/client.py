@@ -70,7 +70,10 @@ class Client:
                 n=len(run),
             )
             reply = self._call("POST", "/rollouts", json=body)
-            return [Sample(**sample) for sample in reply["samples"]]
+            return [
+                Sample(sample["token_ids"], sample["logprobs"], sample.get("sampling_mask"))
+                for sample in reply["samples"]
+            ]
 
         runs = [list(run) for _, run in itertools.groupby(prompts)]
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +12,7 @@ from trl.generation.vllm_generation import VLLMGeneration
 from jaxserve.integrations import colocated
 from jaxserve.integrations.samples import only_sample, sampled_logprobs
 from jaxserve.integrations.trl.client import Client, Sample
+from jaxserve.integrations.trl.sampling import USER_FIELDS, trainer_sampling
 from jaxserve.sampling_params import SamplingParams, StructuredOutputsParams
 
 
@@ -63,22 +63,13 @@ class Generation(VLLMGeneration):
 
     def _sampling(self) -> dict[str, Any]:
         """Fields of `SamplingParams`, which a request to the server names alike."""
-        fields = {field.name for field in dataclasses.fields(SamplingParams)}
-        # One seed for all would make a group's samples equal.
-        refused = self.generation_kwargs.keys() - (fields - {"n", "logprobs", "seed"})
+        refused = self.generation_kwargs.keys() - USER_FIELDS
         if refused:
             raise ValueError(
                 f"generation_kwargs: rollouts cannot take {', '.join(sorted(refused))}"
             )
-        sampling = dict(
-            max_tokens=self.max_completion_length,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k or 0,
-            min_p=self.min_p or 0.0,
-            repetition_penalty=self.repetition_penalty,
-            logprobs=self.logprobs,
-        )
+        sampling = trainer_sampling(self)
+        sampling["logprobs"] = self.logprobs
         sampling |= self.generation_kwargs
         if self.structured_outputs_regex is not None:
             sampling["structured_outputs"] = {"regex": self.structured_outputs_regex}

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import warnings
 from typing import Any
 
 from jaxserve.integrations import colocated
 from jaxserve.integrations.samples import only_sample, sampled_logprobs
 from jaxserve.integrations.torch_weights import merged_weights
+from jaxserve.integrations.trl.sampling import USER_FIELDS, trainer_sampling
 from jaxserve.llm import LLM
 from jaxserve.sampling_params import SamplingParams
 from jaxserve.vision.parts import pictures_in
@@ -24,9 +24,7 @@ class Rollouts:
     """
 
     def __init__(self, llm: LLM, *, sleep: bool = True, **sampling: Any) -> None:
-        allowed = {field.name for field in dataclasses.fields(SamplingParams)}
-        # One seed for all would make a group's samples equal.
-        refused = sampling.keys() - (allowed - {"n", "logprobs", "seed"})
+        refused = sampling.keys() - USER_FIELDS
         if refused:
             raise ValueError(f"{min(refused)} is not a sampling option that rollouts can take")
         self.llm = llm
@@ -68,15 +66,8 @@ class Rollouts:
             raise ValueError(f"Rollouts cannot take use_vllm, tools or environments; {_INSTEAD}")
         if args.generation_kwargs:
             raise ValueError("generation_kwargs are for transformers; give Rollouts the options")
-        settings = dict(
-            max_tokens=args.max_completion_length,
-            temperature=args.temperature,
-            top_p=args.top_p,
-            top_k=args.top_k or 0,
-            min_p=args.min_p or 0.0,
-            repetition_penalty=args.repetition_penalty,
-            stop_token_ids=list(trainer.eos_token_ids),
-        )
+        settings = trainer_sampling(args)
+        settings["stop_token_ids"] = list(trainer.eos_token_ids)
         params = SamplingParams(**settings | self.sampling, logprobs=0)
         if params.temperature != 1 and self.llm.engine_config.logprobs_mode == "raw_logprobs":
             raise ValueError(

@@ -39,7 +39,7 @@ class Cards:
     def __init__(self, devices: Sequence[jax.Device]) -> None:
         self._cards = [Card(device) for device in devices]
         self.can_release = all(card.can_release for card in self._cards)
-        self.is_hoarded = any(card.is_hoarded for card in self._cards)
+        self.keeps_freed_memory = any(card.keeps_freed_memory for card in self._cards)
 
     def memory(self) -> tuple[int, int]:
         free, total = zip(*(card.memory() for card in self._cards), strict=True)
@@ -79,7 +79,7 @@ class Card:
         return bool(self._pool)
 
     @property
-    def is_hoarded(self) -> bool:
+    def keeps_freed_memory(self) -> bool:
         """Whether JAX keeps what it frees. Its `platform` allocator has no pool, and does not."""
         return not self._pool and os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR") != "platform"
 

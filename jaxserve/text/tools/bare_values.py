@@ -6,7 +6,7 @@ import ast
 import json
 from typing import Any
 
-from jaxserve.text.tools.calls import moved
+from jaxserve.text.tools.schemas import moved
 
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
 _TYPES = {

@@ -9,15 +9,8 @@ import re
 from collections.abc import Callable
 
 from jaxserve.text.template import EXAMPLE_FUNCTION
-from jaxserve.text.tools.calls import (
-    Call,
-    Functions,
-    MarkedForm,
-    as_call,
-    call_schema,
-    json_rule,
-    leading_json,
-)
+from jaxserve.text.tools.calls import Call, Functions, MarkedForm, as_call, leading_json
+from jaxserve.text.tools.schemas import call_schema, json_rule
 
 OPEN = "<tool_call>"
 CLOSE = "</tool_call>"

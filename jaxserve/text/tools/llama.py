@@ -6,16 +6,8 @@ import re
 from collections.abc import Callable
 
 from jaxserve.text.template import EXAMPLE_FUNCTION
-from jaxserve.text.tools.calls import (
-    Call,
-    Form,
-    Found,
-    Functions,
-    as_call,
-    call_schema,
-    json_rule,
-    leading_json,
-)
+from jaxserve.text.tools.calls import Call, Form, Found, Functions, as_call, leading_json
+from jaxserve.text.tools.schemas import call_schema, json_rule
 
 TAG = "<|python_tag|>"  # some models write it before a call
 

@@ -6,15 +6,8 @@ import json
 import re
 from collections.abc import Callable
 
-from jaxserve.text.tools.calls import (
-    Call,
-    Functions,
-    MarkedForm,
-    as_call,
-    call_list_schema,
-    json_rule,
-    leading_json,
-)
+from jaxserve.text.tools.calls import Call, Functions, MarkedForm, as_call, leading_json
+from jaxserve.text.tools.schemas import call_list_schema, json_rule
 
 OPEN = "[TOOL_CALLS]"
 CALL_ID = "[CALL_ID]"

@@ -20,8 +20,9 @@ from typing import Any
 
 from jaxserve.text.template import EXAMPLE_FUNCTION
 from jaxserve.text.tools.bare_values import ANNOTATIONS, Parameter
-from jaxserve.text.tools.calls import Call, Functions, MarkedForm, json_rule, unfinished_marker
+from jaxserve.text.tools.calls import Call, Functions, MarkedForm, unfinished_marker
 from jaxserve.text.tools.hermes import CLOSE, OPEN
+from jaxserve.text.tools.schemas import json_rule
 
 _NAME = r"[^<>\n]+"
 _START = re.compile(rf"\s*<function=({_NAME})>")
