@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
+from jaxserve.checks import is_number, refuse
 from jaxserve.config import EngineConfig
 from jaxserve.engine.engine import Engine
 from jaxserve.engine.info import EngineInfo
@@ -214,9 +215,8 @@ class AsyncLLM(EngineInfo):
         With `step_timeout`, an engine whose step or call has taken more seconds is abandoned first.
         """
         if step_timeout is not None:
-            is_number = isinstance(step_timeout, int | float) and not isinstance(step_timeout, bool)
-            if not (is_number and step_timeout > 0):
-                raise ValueError(f"step_timeout must be a number above 0; got {step_timeout!r}")
+            if not (is_number(step_timeout) and step_timeout > 0):
+                refuse("step_timeout", step_timeout, "a number above 0")
             if self._thread.stuck_for() > step_timeout:
                 self.abandon(f"the engine is stuck: a step passed its timeout of {step_timeout} s")
         if self._thread.error:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxserve.checks import refuse
+from jaxserve.checks import is_integer, is_number, refuse
 from jaxserve.config import MAX_LOGIT_BIASES
 from jaxserve.sampling_params import (
     BeamSearchParams,
@@ -41,8 +41,6 @@ MAX_BIAS = 1e12
 MAX_TEMPERATURE = 1e6
 GREEDY_BELOW = 1e-5
 
-_INTEGERS = (int, np.integer)
-_NUMBERS = (int, float, np.integer, np.floating)
 _NOT_LISTS = (str, bytes, bytearray, Mapping)
 _DEFAULTS = {
     name: default
@@ -154,7 +152,7 @@ def _integer_array(field: str, given: Any) -> np.ndarray:
     if set(map(type, ids)) - {int}:
         ids = [_on_host(token) for token in ids]
         for token in ids:
-            # NumPy would quietly turn True into 1 and 2.5 into 2.
+            # NumPy would quietly turn True into 1 and 2.5 into 2. `is_integer` is slower.
             if isinstance(token, bool) or not isinstance(token, int):
                 refuse(field, token, "made of integer token ids")
     try:
@@ -236,7 +234,7 @@ def _flag(field: str, value: Any) -> bool:
 
 
 def _integer(field: str, value: Any, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, _INTEGERS) or not low <= int(value) <= high:
+    if not (is_integer(value) and low <= int(value) <= high):
         refuse(field, value, f"an integer from {low} to {high}")
     return int(value)
 
@@ -247,7 +245,7 @@ def _optional_count(field: str, value: Any, high: int) -> int | None:
 
 def _number(field: str, value: Any, low: float, high: float) -> float:
     number = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, bool) or not isinstance(value, _NUMBERS) or not low <= number <= high:
+    if not (is_number(value) and low <= number <= high):
         refuse(field, value, f"a number from {low:g} to {high:g}")
     return float(number)
 
@@ -279,8 +277,7 @@ def _top_p(value: Any) -> float:
 
 
 def _output_kind(value: Any) -> RequestOutputKind:
-    is_integer = isinstance(value, _INTEGERS) and not isinstance(value, bool)
-    if not is_integer or not 0 <= value < len(RequestOutputKind):
+    if not (is_integer(value) and 0 <= value < len(RequestOutputKind)):
         refuse("output_kind", value, "RequestOutputKind.CUMULATIVE, DELTA or FINAL_ONLY")
     return RequestOutputKind(int(value))
 

@@ -6,8 +6,6 @@ a trainer scores our rollouts with that one.
 
 from __future__ import annotations
 
-import math
-import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +14,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from PIL import Image
 
+from jaxserve.checks import is_number, refuse
 from jaxserve.models.vision_spec import VisionConfig
 from jaxserve.text.codec import Codec
 
@@ -108,14 +107,11 @@ def read_options(options: Any, names: Sequence[str], edges: Mapping[str, str]) -
 
 def checked_flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
-        raise ValueError(f"mm_processor_kwargs: {name} must be True or False; got {value!r}")
+        refuse(f"mm_processor_kwargs: {name}", value, "True or False")
     return value
 
 
 def checked_number(name: str, value: Any, low: float, high: float) -> float:
-    number: Any = value if isinstance(value, numbers.Real) else math.nan
-    if isinstance(value, bool) or not low <= number <= high:
-        raise ValueError(
-            f"mm_processor_kwargs: {name} must be a number from {low} to {high}; got {value!r}"
-        )
-    return float(number)
+    if not (is_number(value) and low <= value <= high):
+        refuse(f"mm_processor_kwargs: {name}", value, f"a number from {low} to {high}")
+    return float(value)
