@@ -12,7 +12,7 @@ from jaxserve.sampling_params import BeamSearchParams, SamplingParams, Structure
 from jaxserve.server.protocol import ChatBody, Function, Tool
 from jaxserve.server.settings import Settings
 from jaxserve.text.codec import Codec
-from jaxserve.text.grammar import names_text
+from jaxserve.text.grammar_compiler import names_text
 from jaxserve.text.reasoning import Markers, Phase, ReasoningReader, find_markers, phase_after
 from jaxserve.text.tool_forms import find_form, reply_grammar
 from jaxserve.text.tools.calls import Call, Form, Functions, Reader

@@ -10,7 +10,8 @@ from jaxserve.engine.offload import stop_if_cancelled
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from jaxserve.text.codec import Codec
-from jaxserve.text.grammar import Grammar, Grammars, names_text
+from jaxserve.text.grammar import Grammar
+from jaxserve.text.grammar_compiler import GrammarCompiler, names_text
 from jaxserve.text.reasoning import THINK, find_markers
 from jaxserve.text.thinking import ThinkingRule
 from jaxserve.validation import check_beam, check_sampling
@@ -44,7 +45,7 @@ class RuleBuilder:
         self._grammars = None
         if codec:
             timed = not config.spans_processes  # The ranks of a group may not decide by a clock.
-            self._grammars = Grammars(codec, self._vocab_size, self._eos_ids, timed)
+            self._grammars = GrammarCompiler(codec, self._vocab_size, self._eos_ids, timed)
 
         self._never_sampled: tuple[int, ...] = ()
         if geometry.images and not config.allow_vision_tokens:

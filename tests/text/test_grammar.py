@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 from jaxserve.sampling_params import StructuredOutputsParams
-from jaxserve.text.grammar import Grammars
+from jaxserve.text.grammar_compiler import GrammarCompiler
 
 VOCAB, EOS = 49152 + 40, [0, 2]
 
 
 @pytest.fixture(scope="module")
 def grammars(smol):
-    return Grammars(smol, VOCAB, EOS)
+    return GrammarCompiler(smol, VOCAB, EOS)
 
 
 def allowed(grammar):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxserve.sampling_params import StructuredOutputsParams
-from jaxserve.text.grammar import Grammars
+from jaxserve.text.grammar_compiler import GrammarCompiler
 from jaxserve.text.reasoning import THINK, Phase, ReasoningReader
 from jaxserve.text.thinking import Thinking, ThinkingRule
 from jaxserve.text.tool_forms import FORMS, reply_grammar
@@ -37,7 +37,7 @@ def codec(request):
 
 def compiled(codec, **form):
     params = StructuredOutputsParams(**form) if form else None
-    return Grammars(codec, VOCAB_SIZE, [EOS]).compile(params)
+    return GrammarCompiler(codec, VOCAB_SIZE, [EOS]).compile(params)
 
 
 def allowed(grammar):
