@@ -24,13 +24,14 @@ from jaxserve.engine.updates import PeftAdapter, Weights
 from jaxserve.engine_args import EngineArgs
 from jaxserve.errors import EngineDeadError
 from jaxserve.lora.request import LoRARequest
-from jaxserve.outputs import BeamSearchOutput, Metrics, RequestOutput, Stats
+from jaxserve.outputs import BeamSearchOutput, RequestOutput
 from jaxserve.sampling_params import (
     BeamSearchParams,
     RequestOutputKind,
     SamplingParams,
     with_call_options,
 )
+from jaxserve.stats import Metrics, Stats
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from jaxserve.outputs import Stats
+from jaxserve.stats import Stats
 
 INTERVAL_SECONDS = 10.0
 

@@ -11,7 +11,7 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from jaxserve.async_llm import AsyncLLM
-from jaxserve.outputs import Histogram
+from jaxserve.stats import Histogram
 
 # The field of `Stats`, the metric's name, and its help text.
 _GAUGES = [

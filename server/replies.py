@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 from starlette.exceptions import HTTPException
 
-from jaxserve.outputs import BeamSearchOutput, CompletionOutput, Logprobs, RequestOutput
+from jaxserve.logprobs import Logprobs
+from jaxserve.outputs import BeamSearchOutput, CompletionOutput, RequestOutput
 from jaxserve.server.chat import ChatFormat, MessageReader
 from jaxserve.server.protocol import ChatBody, CompletionBody, GenerationBody
 from jaxserve.text.codec import Codec

@@ -9,6 +9,7 @@ import dataclasses
 import importlib
 import inspect
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -158,6 +159,21 @@ def test_the_released_surface_is_kept(part):
     assert not released.keys() - found.keys()
     lost = [(name, fact) for name in released for fact in released[name] if fact not in found[name]]
     assert not lost
+
+
+def test_outputs_that_the_release_pickled_still_open():
+    """The file has what generate, beam_search, score_continuations and stats returned there."""
+    stored = pickle.loads(RECORD.with_name("released_outputs.pickle").read_bytes())
+    output, beams, score, stats = stored
+    (sample,) = output.outputs
+    assert sample.logprobs[0] == {332: jaxserve.Logprob(-1.3934698104858398, 1, "tan")}
+    assert output.prompt_logprobs.ranks.tolist() == [0, 213, 299]
+    assert [beam.text for beam in beams.sequences] == ["tantan", " largestq"]
+    assert score.logprobs == [-7.983689785003662]
+    assert stats.generated_tokens == 6
+    for each in (*stored, sample, *beams.sequences):
+        # A field that was added since must read as its default.
+        assert dataclasses.replace(each) == each
 
 
 def record():

@@ -12,7 +12,7 @@ import numpy as np
 from jaxserve.core.adapters import Adapter
 from jaxserve.core.pages import Lease
 from jaxserve.core.prefix_cache import page_key
-from jaxserve.outputs import table_width
+from jaxserve.logprobs import table_width
 
 
 class PromptScores:

@@ -15,8 +15,9 @@ from jaxserve.core.plan import UNSEEN
 from jaxserve.core.prefix_cache import page_key
 from jaxserve.core.prompt import Prompt
 from jaxserve.core.stopping import StopRule, Text
+from jaxserve.logprobs import table_width
 from jaxserve.lora.request import LoRARequest
-from jaxserve.outputs import RequestMetrics, table_width
+from jaxserve.outputs import RequestMetrics
 from jaxserve.sampling_params import SamplingParams
 
 

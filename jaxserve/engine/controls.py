@@ -11,7 +11,7 @@ from jaxserve.engine.info import EngineInfo
 from jaxserve.engine.lock import EngineLock
 from jaxserve.engine.stepping import SteppedRequests
 from jaxserve.engine.updates import Weights
-from jaxserve.outputs import Stats
+from jaxserve.stats import Stats
 
 
 def build_engine(config: EngineConfig) -> Engine:

@@ -9,18 +9,14 @@ import numpy as np
 from jaxserve.core.beams import Hypothesis
 from jaxserve.core.plan import NO_TOKEN_LEFT
 from jaxserve.core.request import Request, Sequence
+from jaxserve.logprobs import BeamLogprobs, Entry, Logprob, Logprobs, table_width
 from jaxserve.outputs import (
-    BeamLogprobs,
     BeamSearchOutput,
     BeamSearchSequence,
     CompletionOutput,
-    Entry,
-    Logprob,
-    Logprobs,
     RequestOutput,
     SamplingMask,
     WeightVersionSpan,
-    table_width,
 )
 from jaxserve.sampling_params import RequestOutputKind
 from jaxserve.text.codec import Codec

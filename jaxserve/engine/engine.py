@@ -32,13 +32,14 @@ from jaxserve.files import local_path
 from jaxserve.models.weights import hub, orbax_format
 from jaxserve.models.weights.checkpoint import Checkpoint
 from jaxserve.models.weights.summary import describe_quantization
-from jaxserve.outputs import BeamSearchOutput, RequestOutput, Stats
+from jaxserve.outputs import BeamSearchOutput, RequestOutput
 from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.launcher import Launch
 from jaxserve.runtime.memory import MemoryPlan
 from jaxserve.runtime.runner import Runner, adapter_layout
 from jaxserve.runtime.weight_store import WeightStore
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
+from jaxserve.stats import Stats
 from jaxserve.text.codec import Codec
 
 log = logging.getLogger("jaxserve")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jaxserve.core.request import Request
-from jaxserve.outputs import CountHistogram, Histogram
+from jaxserve.stats import CountHistogram, Histogram
 
 _SECONDS = ("latency", "queue", "prefill", "decode", "inference", "per_token")
 _COUNTS = ("prompt_tokens", "generated_tokens", "longest_sample", "n", "max_tokens")

@@ -25,7 +25,7 @@ from jaxserve.engine.pacing import Pacer
 from jaxserve.engine.submission import Message, Output, Submission, send
 from jaxserve.engine.tally import Tally
 from jaxserve.errors import EngineDeadError, EngineError
-from jaxserve.outputs import Histogram
+from jaxserve.stats import Histogram
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

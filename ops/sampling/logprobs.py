@@ -21,7 +21,7 @@ def logprob_table(
     temperature: jax.Array | None = None,  # [rows]
     exact: bool = False,  # as in `Backend`
 ) -> jax.Array:
-    """[rows, 2 + 2 * top] int32, laid out as `outputs.table_width` describes."""
+    """[rows, 2 + 2 * top] int32, laid out as `jaxserve.logprobs.table_width` describes."""
     peak = logits.peak[:, None]
     cutoff = jnp.full(tokens.shape, jnp.inf, jnp.float32) if cutoff is None else cutoff
     temperature = jnp.ones(tokens.shape, jnp.float32) if temperature is None else temperature

@@ -13,13 +13,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxserve.logprobs import table_width
 from jaxserve.ops.sampling import constraints, filters
 from jaxserve.ops.sampling.control import compute_if, update_if
 from jaxserve.ops.sampling.draw import draw
 from jaxserve.ops.sampling.logits import Logits
 from jaxserve.ops.sampling.logprobs import beam_candidates, logprob_table
 from jaxserve.ops.sampling.survivors import Survivors, survivors
-from jaxserve.outputs import table_width
 
 
 class Options(NamedTuple):

@@ -25,7 +25,7 @@ from jaxserve.core.sampling import mask_scratch, prepare_sampling
 from jaxserve.core.scheduler import Scheduler
 from jaxserve.core.states import StatePool
 from jaxserve.core.windows import GIVEN_BACK, WindowedPagePool, frames_needed
-from jaxserve.outputs import table_width
+from jaxserve.logprobs import table_width
 from jaxserve.sampling_params import RequestOutputKind, SamplingParams
 
 VOCAB, EOS, MAX_TOP, REJECTED = 7, 0, 2, -3
