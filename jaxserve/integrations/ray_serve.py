@@ -18,6 +18,7 @@ from jaxserve.server.service import Service
 from jaxserve.server.settings import Settings
 
 APPLICATION = "jaxserve"
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class Replica:
@@ -45,6 +46,13 @@ def _stay_on_loopback() -> None:
         )
 
 
+def _interrupt_once(*_: Any) -> None:
+    """A second interrupt could stop the clean-up, and leave the replicas holding their GPUs."""
+    for stop in _STOP_SIGNALS:
+        signal.signal(stop, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 def serve_replicas(
     host: str,
     port: int,
@@ -70,10 +78,9 @@ def serve_replicas(
         logging_config={"enable_access_log": False},
     )(serve.ingress()(Replica))
     serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
-    # Both signals then raise KeyboardInterrupt, also while the replicas start.
-    for stop in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(stop, signal.default_int_handler)
     try:
+        for stop in _STOP_SIGNALS:
+            signal.signal(stop, _interrupt_once)
         serve.run(deployment.bind(model, options, settings), name=APPLICATION)
         url = http_url(host, port)
         print(f"Serving {settings.model_names[0]} at {url} (replicas: {count})", flush=True)

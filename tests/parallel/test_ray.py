@@ -131,10 +131,19 @@ def test_the_address_that_was_joined_can_be_given_again(monkeypatch):
         ray_cluster.connect("localhost:6380")
 
 
-def test_sigterm_while_the_replicas_start_takes_them_down(monkeypatch):
+@pytest.mark.parametrize("second", [signal.SIGTERM, signal.SIGINT], ids=str)
+def test_sigterm_while_the_replicas_start_takes_them_down(monkeypatch, second):
     from jaxserve.integrations import ray_serve
 
-    stand_in = Mock(**{"run.side_effect": lambda *_, **__: signal.raise_signal(signal.SIGTERM)})
+    deleted = []
+
+    def delete(name):
+        with contextlib.suppress(KeyboardInterrupt):  # It would end pytest's whole run.
+            signal.raise_signal(second)
+            deleted.append(name)
+
+    stand_in = Mock(delete=delete)
+    stand_in.run.side_effect = lambda *_, **__: signal.raise_signal(signal.SIGTERM)
     monkeypatch.setattr(ray_serve, "serve", stand_in)
     monkeypatch.setattr(ray_serve, "place_replicas", lambda *_: (1, {}))
     before = {
@@ -146,4 +155,4 @@ def test_sigterm_while_the_replicas_start_takes_them_down(monkeypatch):
     finally:
         for stop, handler in before.items():
             signal.signal(stop, handler)
-    stand_in.delete.assert_called_once_with(ray_serve.APPLICATION)
+    assert deleted == [ray_serve.APPLICATION]
