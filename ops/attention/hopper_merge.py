@@ -27,9 +27,7 @@ def merge(tiling: Tiling, partial: jax.Array, log_weights: jax.Array, work: jax.
     height = pl.cdiv(group, WARPS) * WARPS
     matrix = row_for_each_warp(head_dim)
     column = matrix.reduce(1)
-    # Few rows have many parts, and wait for each round of loads. Many rows would load unused ones.
-    fitting = [size for size in (8, 16) if size * height * head_dim <= IN_REGISTERS]
-    together = max([4, *(size for size in fitting if 4 * size <= tiling.parts)])
+    together = _parts_together(tiling.parts, height * head_dim)
 
     def across(x: jax.Array) -> jax.Array:
         return spread(x, (height, head_dim), 0, matrix)
@@ -88,3 +86,15 @@ def merge(tiling: Tiling, partial: jax.Array, log_weights: jax.Array, work: jax.
         compiler_params=compiler_params(approx_math=True),
     )(partial, log_weights, work)
     return merged.reshape(tiling.rows, kv_heads, group, head_dim)
+
+
+def _parts_together(parts: int, part_size: int) -> int:
+    """How many parts a thread block loads before it waits for any.
+
+    A step of few rows has many parts, and each wait shows. With few parts, most of a large round
+    would go unused. So a round is at most a quarter of the parts, and fits in the registers.
+    """
+    for together in (16, 8):
+        if 4 * together <= parts and together * part_size <= IN_REGISTERS:
+            return together
+    return 4

@@ -54,7 +54,7 @@ def run_of_each(tokens: jax.Array, runs: Runs) -> jax.Array:
     return jnp.maximum(has_begun.sum(axis=1) - 1, 0)
 
 
-class Places(NamedTuple):
+class RingWrites(NamedTuple):
     """What each token writes. Every field is int32 [tokens]. A row past the end is not written."""
 
     states: Any  # the row whose rings take the token
@@ -63,13 +63,13 @@ class Places(NamedTuple):
     folded: Any  # the tokens in that row's matrix after the step
 
 
-def find_places(states: States, runs: Runs, tokens: int, page_size: int) -> Places:
+def ring_writes(states: States, runs: Runs, tokens: int, page_size: int) -> RingWrites:
     count, ring, *_ = states.recent.shape
     indices = jnp.arange(tokens)
     own = Runs(*jnp.stack(runs)[:, run_of_each(indices, runs)])
     offsets = indices - own.tokens
     is_kept = (offsets >= jnp.maximum(own.counts - ring, 0)) & (offsets < own.counts)
-    return Places(
+    return RingWrites(
         states=jnp.where(is_kept, own.states, count),
         entries=(own.starts + offsets) % ring,
         ended=jnp.where(offsets == own.counts - 1, own.states, count),
@@ -77,12 +77,12 @@ def find_places(states: States, runs: Runs, tokens: int, page_size: int) -> Plac
     )
 
 
-def remember(states: States, inputs: DeltaInputs, places: Places) -> States:
+def remember(states: States, inputs: DeltaInputs, writes: RingWrites) -> States:
     """Puts the end of each run in the rings, and notes how far its matrix has come."""
-    entries = places.states, places.entries
+    entries = writes.states, writes.entries
     qkv = inputs.projected[:, :, : inputs.channels]
     return states._replace(
-        folded=states.folded.at[places.ended, 0].set(places.folded, mode="drop"),
+        folded=states.folded.at[writes.ended, 0].set(writes.folded, mode="drop"),
         recent=states.recent.at[entries].set(qkv, mode="drop", unique_indices=True),
         gates=states.gates.at[entries].set(inputs.gates(), mode="drop", unique_indices=True),
     )

@@ -10,7 +10,7 @@ from jaxserve.ops.backend import Backend
 from jaxserve.ops.delta import xla
 from jaxserve.ops.delta.inputs import DeltaInputs
 from jaxserve.ops.delta.runs import Runs
-from jaxserve.ops.delta.state import States, find_places, folded_before, remember, run_of_each
+from jaxserve.ops.delta.state import States, folded_before, remember, ring_writes, run_of_each
 
 TOGETHER = 16  # runs that XLA takes at a time
 
@@ -67,5 +67,5 @@ class StatefulDelta:
     ) -> tuple[jax.Array, States]:
         # The rings are written only after they have been read, or XLA would copy them.
         normed, states = jax.lax.optimization_barrier((normed, states))
-        places = find_places(states, self.runs, len(normed), self.page_size)
-        return normed, write(states, inputs, places)
+        writes = ring_writes(states, self.runs, len(normed), self.page_size)
+        return normed, write(states, inputs, writes)
