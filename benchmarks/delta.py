@@ -75,7 +75,7 @@ def arguments_for(case: Case, page_size: int) -> tuple[Any, ...]:
     arrays = (
         normal(tokens, KEY_HEADS, (2 + 2 * GROUP) * DIM),
         normal(tokens, KEY_HEADS, 2, GROUP),
-        normal(CONV_WIDTH, KEY_HEADS, (2 + GROUP) * DIM),
+        normal(KEY_HEADS, CONV_WIDTH, (2 + GROUP) * DIM),
         normal(HEADS),
         normal(HEADS),
     )

@@ -30,6 +30,7 @@ class Part:
     # The lengths of runs of the tensor's rows, if each entry along the block's first axis is to
     # have its share of every run.
     sections: Shape = ()
+    columns_first: bool = False  # whether the block is [groups of rows, columns, rows]
 
     @property
     def fills(self) -> tuple[str, ...]:
@@ -53,11 +54,16 @@ class Part:
     def to_block(self, tensor: Any) -> Any:
         if self.is_transposed:
             tensor = tensor.swapaxes(-1, -2)
-        once = self.ordered(tensor).reshape(-1, *self.block[1:])
+        tensor = self.ordered(tensor)
+        if self.columns_first:
+            groups, columns, rows = self.block
+            return tensor.reshape(groups, rows, columns).mT
+        once = tensor.reshape(-1, *self.block[1:])
         return once.repeat(self.repeats, axis=0) if self.repeats > 1 else once
 
     def cut_from(self, weight: Any) -> Any:
-        tensor = weight[self.index][:: self.repeats].reshape(self.shape)
+        once = weight[self.index][:: self.repeats]
+        tensor = (once.mT if self.columns_first else once).reshape(self.shape)
         return tensor[np.argsort(self.row_order)] if self.sections else tensor
 
     def with_inputs(self, inputs: int) -> "Part":

@@ -132,12 +132,12 @@ class DeltaNet(nnx.Module):
         self.gates = side_by_side({f"{name}.in_proj_b": heads, f"{name}.in_proj_a": heads})
         self.taps = layout.fused(
             {f"{name}.conv1d.weight": (channels, 1, spec.conv_width)},
-            (spec.key_heads, channels // spec.key_heads, spec.conv_width),
+            (spec.key_heads, spec.conv_width, channels // spec.key_heads),
             axis=1,
             shard_axis=0,
         )
         _by_key_head(self.qkvz.weight, spec.qkv_widths)
-        _by_key_head(self.taps, spec.qkv_widths)
+        _by_key_head(self.taps, spec.qkv_widths, columns_first=True)
         self.log_rates = layout.stored(f"{name}.A_log", (heads,), shard_axis=0)
         self.decay_bias = layout.stored(f"{name}.dt_bias", (heads,), shard_axis=0)
         self.head_norm = RMSNorm(f"{name}.norm", spec.value_dim, spec.norm)
@@ -162,7 +162,7 @@ class DeltaNet(nnx.Module):
         inputs = DeltaInputs(
             projected=self.qkvz(x, context, norm=norm).reshape(len(x), len(taps), -1),
             logits=self.gates(x, context, norm=norm).reshape(len(x), len(taps), 2, -1),
-            taps=taps.transpose(2, 0, 1),
+            taps=taps,
             log_rates=self.log_rates.get_value(),
             decay_bias=self.decay_bias.get_value(),
             norm=self.head_norm.operands,
@@ -171,9 +171,11 @@ class DeltaNet(nnx.Module):
         return self.output.add_to(x, mixed, context, result_norm), cache
 
 
-def _by_key_head(weight: nnx.Param[Any], sections: layout.Shape) -> None:
+def _by_key_head(
+    weight: nnx.Param[Any], sections: layout.Shape, columns_first: bool = False
+) -> None:
     """The weight's first tensor has all queries, keys and values. Gives each key head its own."""
     described = weight.get_value()
     first, *others = described.parts
-    parts = dataclasses.replace(first, sections=sections), *others
+    parts = dataclasses.replace(first, sections=sections, columns_first=columns_first), *others
     weight.set_value(dataclasses.replace(described, parts=parts))

@@ -49,7 +49,7 @@ class _Arrays(NamedTuple):
     gates: Any  # [tokens, gates_width]
     recent: Any  # [states * ring, vectors, DIM]
     recent_gates: Any  # [states * ring, gates_width]
-    taps: Any  # [width, vectors, DIM]
+    taps: Any  # [key_heads, width, 2 + group, DIM]
     scale: Any  # [DIM]
     runs: Any  # [fields, rows]: those of `Runs`, then the tokens in each one's matrix
     matrices: Any  # [states, value_heads, DIM, DIM]
@@ -108,7 +108,7 @@ def mix(
         inputs.gates(),
         states.recent.reshape(count * ring, -1, DIM),
         states.gates.reshape(count * ring, -1),
-        inputs.taps.reshape(len(inputs.taps), -1, DIM),
+        inputs.taps.reshape(*inputs.taps.shape[:2], -1, DIM),
         inputs.norm.scale,
         jnp.stack([*runs, folded_before(states, runs)]),
         matrices,
@@ -151,12 +151,11 @@ class _Head:
 
     def __post_init__(self) -> None:
         self.dtype = self.arrays.out.dtype
-        self.lookback = self.arrays.taps.shape[0] - 1
+        key_heads, width, *_ = self.arrays.taps.shape
+        self.lookback = width - 1
         self.window = self.lookback + self.page_size
         self.end = self.run.starts + self.run.counts
-        value_heads = self.arrays.matrices.shape[1]
-        key_heads = (self.arrays.taps.shape[1] - value_heads) // 2
-        self.group = value_heads // key_heads
+        self.group = self.arrays.matrices.shape[1] // key_heads
         self.head = lax.axis_index("head")
         self.key_head = lax.div(self.head, self.group)
         self.v_offset = 2 + lax.rem(self.head, self.group)  # among its key head's vectors
@@ -238,7 +237,7 @@ class _Head:
     def convolve(self, first: jax.Array, kind: int, target: Any) -> None:
         """Fills `target` [HEIGHT, DIM] with the page's queries, keys or values."""
         raw = self.shared.raw_v.at[:, 0] if kind == V else self.shared.raw_qk.at[:, kind]
-        vector = self.key_head * (2 + self.group) + (self.v_offset if kind == V else kind)
+        taps = self.arrays.taps.at[self.key_head, :, self.v_offset if kind == V else kind]
         shape = SLAB, DIM
 
         @pl.loop(0, self.page_size // SLAB)
@@ -247,7 +246,7 @@ class _Head:
             positions = first + start + plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=STRIP)
             terms = []
             for at in range(self.lookback + 1):
-                tap = load(self.arrays.taps.at[at, vector], STRIP.reduce(0)).astype(jnp.float32)
+                tap = load(taps.at[at], STRIP.reduce(0)).astype(jnp.float32)
                 x = load(raw.at[pl.ds(start + at, SLAB)], STRIP)
                 x = jnp.where(positions + at >= self.lookback, x.astype(jnp.float32), 0)
                 terms.append(x * spread(tap, shape, 1, STRIP))

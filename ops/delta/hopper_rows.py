@@ -13,7 +13,9 @@ DIM = 128  # of keys and of values
 
 
 def silu(x: jax.Array) -> jax.Array:
-    return x / (1 + jnp.exp(-x))
+    """By tanh, which is one instruction, where a division is many."""
+    half = x * 0.5
+    return half + half * jnp.tanh(half)
 
 
 def unit(x: jax.Array, layout: Any) -> jax.Array:

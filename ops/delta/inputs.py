@@ -24,7 +24,7 @@ class DeltaInputs(NamedTuple):
 
     projected: jax.Array  # [tokens, key_heads, channels + group * value_dim]: then each value's z
     logits: jax.Array  # [tokens, key_heads, 2, group]: of each value's strength, and of its decay
-    taps: jax.Array  # [width, key_heads, channels]: a convolution, whose last tap is a token's own
+    taps: jax.Array  # [key_heads, width, channels]: a convolution, whose last tap is a token's own
     log_rates: jax.Array  # [value_heads]: how fast each head forgets
     decay_bias: jax.Array  # [value_heads]
     norm: Norm  # of each head's result, which is then multiplied by silu(z)
@@ -32,11 +32,11 @@ class DeltaInputs(NamedTuple):
     @property
     def lookback(self) -> int:
         """The earlier tokens that the convolution reads."""
-        return len(self.taps) - 1
+        return self.taps.shape[1] - 1
 
     @property
     def key_heads(self) -> int:
-        return self.taps.shape[1]
+        return len(self.taps)
 
     @property
     def channels(self) -> int:

@@ -58,7 +58,7 @@ def _heads(inputs: DeltaInputs, window: jax.Array) -> tuple[jax.Array, ...]:
     """q, k and v, each [value_heads, chunk, its dim]."""
     chunk = len(window) - inputs.lookback
     window = settle(window)
-    taps = settle(inputs.taps)
+    taps = settle(inputs.taps).swapaxes(0, 1)
     x = jax.nn.silu(sum(window[at : at + chunk] * tap for at, tap in enumerate(taps)))
     q, k, v = jnp.split(x, [inputs.key_dim, 2 * inputs.key_dim], axis=2)
 

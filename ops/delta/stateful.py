@@ -43,8 +43,7 @@ class StatefulDelta:
 
         runs = self.runs
         multiprocessors = self.backend.multiprocessors
-        fills_warps = inputs.key_heads % WARPS == 0
-        has_both = fills_warps and not self.backend.exact  # The two kernels round differently.
+        has_both = not self.backend.exact  # The two kernels round differently.
         leaves_page_open = runs.starts + 1 < folded_before(states, runs) + self.page_size
         is_single = (runs.counts == 1) & leaves_page_open & has_both
         # Otherwise XLA works this out again after `folded` is written, and so copies `folded`.
@@ -52,7 +51,7 @@ class StatefulDelta:
 
         others = runs._replace(counts=runs.counts - ones)
         normed, matrices = hopper_page.mix(inputs, states, others, self.page_size, multiprocessors)
-        write = hopper_rings.remember if fills_warps else remember
+        write = hopper_rings.remember if inputs.key_heads % WARPS == 0 else remember
         normed, states = self._remember(write, inputs, normed, states._replace(matrices=matrices))
         tokens = jnp.arange(len(normed))
         if has_both:

@@ -70,7 +70,7 @@ class ExactDelta:
         # Given constants, XLA could unroll the engine's loops, and fuse them in other ways.
         runs = jax.lax.optimization_barrier(runs)
         heads = inputs.key_heads, inputs.value_heads, inputs.key_dim, inputs.value_dim
-        shapes = state_shapes(*heads, len(inputs.taps), EXACT_PAGE_SIZE, inputs.projected.dtype)
+        shapes = state_shapes(*heads, inputs.lookback + 1, EXACT_PAGE_SIZE, inputs.projected.dtype)
         states = tuple(jnp.zeros((count, *row.shape), row.dtype) for row in shapes)
         # Tied to the layer's input, for the same reason as the pages of `ExactAttention`.
         _, states = jax.lax.optimization_barrier((inputs.projected, states))

@@ -138,6 +138,7 @@ def test_another_engine_with_drafts_gives_the_same_bits():
     "family, options",
     [
         ("qwen3_vl", {}),
+        ("qwen3_5", {}),
         ("qwen3_moe", {}),
         ("qwen3_moe", dict(quantization="fp8")),
         ("gemma3_text", dict(kv_cache_dtype="fp8")),

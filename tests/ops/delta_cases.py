@@ -42,7 +42,7 @@ def random_inputs(spec, tokens, dtype, seed=0):
             rng.normal(size=(tokens, spec.key_heads, channels + group * spec.value_dim))
         ),
         logits=cast(2 * rng.normal(size=(tokens, spec.key_heads, 2, group))),
-        taps=cast(0.6 * weights.normal(size=(spec.conv_width, spec.key_heads, channels))),
+        taps=cast(0.6 * weights.normal(size=(spec.key_heads, spec.conv_width, channels))),
         log_rates=cast(np.linspace(-6, 2, heads)),
         decay_bias=cast(weights.normal(size=heads)),
         norm=Norm(cast(1 + 0.2 * weights.normal(size=spec.value_dim)), EPS),
@@ -52,6 +52,7 @@ def random_inputs(spec, tokens, dtype, seed=0):
 def by_token(spec, inputs):
     """One sequence's results [tokens, value_heads * value_dim], in float64."""
     projected, logits, taps, log_rates, bias = (np.asarray(x, np.float64) for x in inputs[:5])
+    taps = taps.swapaxes(0, 1)
     tokens = len(projected)
     heads = spec.value_heads
 

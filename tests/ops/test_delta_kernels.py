@@ -106,7 +106,7 @@ def test_exact_bits_in_the_interpreter():
         (QWEN_9B, 32, 1, 1, 3),
         (QWEN_9B, 32, 8192, 256, 3),
         (Heads(16, 48), 64, 256, 256, 3),
-        (Heads(2, 8), 16, 256, 256, 1),  # The other two kernels take key heads in fours.
+        (Heads(2, 8), 16, 256, 256, 2),  # The rings' kernel takes key heads in fours.
     ],
 )
 def test_the_kernels_compile_and_no_state_is_copied(spec, page, tokens, rows, kernels):

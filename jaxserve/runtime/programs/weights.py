@@ -35,6 +35,7 @@ def write_key(leaf: Leaf, part: Part, dtype: DTypeLike) -> Key:
     tensor = ShapeDtypeStruct(part.shape, dtype)
     rows = part.repeats * part.shape[0]
     order = "_by_section" if part.sections else ""
+    order += "_by_column" if part.columns_first else ""
     return f"write_{tensor.dtype}_{_spelled(tensor)}{order}_in_{_spelled(leaf)}", rows
 
 
