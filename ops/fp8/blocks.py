@@ -17,6 +17,7 @@ from jaxserve.ops.linear.blocks import SLAB, Teamwork, cdiv, count_teams, round_
 SHARED_BYTES = 221 * 1024  # For the stages and the result. Barriers and vectors take the rest.
 STAGE_BYTES = 48 * 1024  # A step has a fixed cost, so narrow blocks take deep ones, up to this.
 MEMORY_A_CYCLE = 1750  # bytes that the whole card reads from device memory
+SHALLOW_READING = 1.06  # how much longer that takes if a step reads only 128 bytes of each row
 FETCHED_A_CYCLE = 48  # bytes that a multiprocessor gets from the L2 cache, while the others do too
 KERNEL_CYCLES = 4000  # for one more small kernel
 WAIT_CYCLES = 100  # from the end of a product until its sums can be read
@@ -154,6 +155,8 @@ def estimated_cycles(problem: Problem, blocks: Blocks) -> float:
     down, across = blocks.counts(problem.rows, problem.outputs)
     count = blocks.splits * down * across
     reading = problem.halves * problem.outputs * problem.inputs / MEMORY_A_CYCLE / count
+    if blocks.depth == GROUP:
+        reading *= SHALLOW_READING
     # A last turn with few teams takes a whole block's time, and leaves the memory idle.
     turns, left = divmod(count, blocks.teams)
     cycles = turns * _overlapped(groups * group + finishing, blocks.teams * reading)

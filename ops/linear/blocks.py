@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 SLAB = 64  # Rows that the tensor cores multiply at a time.
 WIDEST = 144  # Columns whose sums the registers can hold for four slabs.
+WIDE_FOR_ONE = 112  # Columns from which a single worker falls behind the estimate of its cycles.
 SHARED_BYTES = 222 * 1024  # For the stages and the result. Barriers and vectors take the rest.
 IN_FLIGHT = 64 * 1024  # Bytes of the weight on their way to each thread block, to keep memory busy.
 SMALL_WEIGHT = 2**22  # Elements. Such a weight is still in the L2 cache when it is read again.
@@ -153,6 +154,9 @@ def _unsplit(shape: Shape, multiprocessors: int) -> Blocks:
         if _staging_bytes(shape, rows, columns) + 3 * 128 * (rows + columns) <= SHARED_BYTES
     ]
     rows, columns, shared = min(sizes, key=cycles)
+    if rows == SLAB and shared == "weight" and columns >= WIDE_FOR_ONE:
+        # The pair does the same work sooner with two workers each, and half the columns.
+        return _fit(shape, multiprocessors, 2 * SLAB, columns // 2, depth=64)
     # A single worker holds two stages at a time, so a few deep ones leave little on its way.
     is_shallow = rows > 2 * SLAB or (rows == SLAB and columns > SLAB)
     return _fit(shape, multiprocessors, rows, columns, 64 if is_shallow else 128, shared=shared)

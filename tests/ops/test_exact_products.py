@@ -89,10 +89,12 @@ def test_tall_blocks_take_their_addends_without_a_race(capsys):
 
 
 @needs_interpreter
-def test_a_pair_that_shares_the_weight_gives_the_same_bits():
-    assert choose_exact_blocks(Shape(128, 128, 144), 2).shared == "weight"
+@pytest.mark.parametrize("outputs, shared, workers", [(96, "weight", 1), (144, "", 2)])
+def test_a_pair_gives_the_same_bits_however_it_divides_a_block(outputs, shared, workers):
+    blocks = choose_exact_blocks(Shape(128, 128, outputs), 2)
+    assert (blocks.shared, blocks.workers) == (shared, workers)
     with interpreted_in_order():
-        assert same_bits(Backend("hopper", 2, exact=True), "all", 128, 144, (64, 128))
+        assert same_bits(Backend("hopper", 2, exact=True), "all", 128, outputs, (64, 128))
 
 
 @on_hopper
