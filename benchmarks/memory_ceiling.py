@@ -34,8 +34,8 @@ def strain(llm: LLM, long_prompts: int) -> None:
         return [{"prompt_token_ids": row} for row in ids]
 
     scoring = SamplingParams(max_tokens=2, prompt_logprobs=20, logprobs=20)
-    outputs = llm.generate(prompts(long_prompts, 8192), scoring, use_tqdm=False)
-    assert all(np.isfinite(output.prompt_logprobs.values[1:]).sum() == 8191 for output in outputs)
+    outputs = llm.generate(prompts(long_prompts, 8190), scoring, use_tqdm=False)
+    assert all(np.isfinite(output.prompt_logprobs.values[1:]).sum() == 8189 for output in outputs)
     everything = SamplingParams(
         n=8,
         top_k=500,
@@ -50,6 +50,8 @@ def strain(llm: LLM, long_prompts: int) -> None:
     assert all(sample.finish_reason == "length" for output in outputs for sample in output.outputs)
     rollout = SamplingParams(n=8, top_p=0.9, logprobs=20, repetition_penalty=1.1, max_tokens=64)
     llm.generate(prompts(32, 256), rollout, use_tqdm=False)
+    in_python = SamplingParams(n=8, max_tokens=3, logits_processors=[lambda _, logits: logits])
+    llm.generate(prompts(32, 256), in_python, use_tqdm=False)
     for width in (8, 64):
         llm.beam_search(prompts(256 // width, 256), BeamSearchParams(width, max_tokens=40))
 

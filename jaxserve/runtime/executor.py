@@ -146,7 +146,7 @@ class Executor:
 
         The largest go first, so that the allocator cuts the others' memory out of theirs.
         """
-        steps = [key for key, program in self.programs.items() if program.staging is None]
+        steps = [key for key, program in self.programs.items() if not program.rewrites]
 
         # Made on the host: making them on the device would compile a program for each shape.
         @functools.lru_cache(maxsize=8)
@@ -180,7 +180,7 @@ class Executor:
         on_each_device = jax.shard_map(
             function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
-        donated = tuple(range(len(program.reads), len(shapes) + (program.staging is not None)))
+        donated = tuple(range(len(program.reads), len(shapes) + program.rewrites))
         return jax.jit(on_each_device, out_shardings=outputs, donate_argnums=donated).trace(
             *arguments
         )

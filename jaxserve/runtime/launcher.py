@@ -168,13 +168,16 @@ class Launcher:
         size = bucket(self._geometry.processor_buckets, launch.draws)
         raw, constrained = self._executor.run("logits", size)
         logits = np.array(constrained)
+        constrained.delete()
         for draw, process in processors.items():
             values = logits[draw, : self._geometry.model.vocab_size]
             try:
                 values[:] = process(values)
             except Exception as error:
                 launch.errors[draw] = f"a logits processor raised {type(error).__name__}: {error}"
-        return self._executor.run("draw", size, raw, to_devices(logits, self._executor.sharding))
+        processed = to_devices(logits, self._executor.sharding)
+        # The logits take the room of the workspace, so they must be gone before the next program.
+        return jax.block_until_ready(self._executor.run("draw", size, raw, processed))
 
     def _rank(self, rankings: list[Ranking]) -> jax.Array:
         size = bucket(self._geometry.copy_buckets, sum(len(search.slots) for search in rankings))

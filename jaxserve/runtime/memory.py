@@ -222,7 +222,8 @@ def _estimate_workspace(geometry: Geometry) -> int:
     return max(
         geometry.max_tokens * activations,
         *(_estimate_experts(geometry, mlp) for mlp in model.mlps),
-        geometry.score_buckets[-1] * activations + 2 * geometry.score_chunk * logits_row,
+        # A chunk's logits, and half as much again for finding the best of them.
+        geometry.score_buckets[-1] * activations + geometry.score_chunk * logits_row * 3 // 2,
         geometry.row_buckets[-1] * (5 * logits_row + 16 * geometry.max_model_len),
         geometry.copy_buckets[-1] * geometry.page_bytes,
         estimate_tower_workspace(geometry),
@@ -241,9 +242,10 @@ def _estimate_experts(geometry: Geometry, mlp: MLPSpec) -> int:
     choices = geometry.max_tokens * mlp.experts.top_k
     inner = mlp.intermediate_size // geometry.mesh.size
     tiles = geometry.backend.experts_workspace(choices, count, inner, hidden, geometry.dtype)
-    # All gates and ups on their way in, and a copy if they must be transposed.
+    # All gates and ups on their way in, and a copy if they must be transposed or quantized.
     stack = count * 2 * mlp.intermediate_size * hidden * itemsize
-    return max(tiles + geometry.max_tokens * 8 * hidden * itemsize, 2 * stack)
+    copies = 2 if mlp.experts.may_be_transposed or geometry.model.quantization else 1
+    return max(tiles + geometry.max_tokens * 8 * hidden * itemsize, copies * stack)
 
 
 def _estimate_recurrent(geometry: Geometry) -> int:

@@ -65,6 +65,13 @@ def test_scoring_holds_the_logits_of_one_chunk(planned):
     assert chunk <= runner.executor.workspace(("score_top20", rows)) < 3.2 * chunk
 
 
+def test_logits_for_python_processors_count_as_workspace_and_only_once(planned):
+    runner = planned(dict(vocab_size=50_000), max_num_seqs=64, max_model_len=128)
+    logits = 64 * 50_000 * 4
+    assert runner.executor.workspace(("draw", 64)) >= 2 * logits
+    assert runner.planner.plan.claims["logits and other inputs"] < logits / 10
+
+
 def test_the_plan_counts_what_the_engine_holds(tiny_checkpoint):
     options = dict(kv_cache_memory_bytes=10**6, block_size=16, max_model_len=128)
     with LLM(tiny_checkpoint, devices="cpu", **options) as llm:

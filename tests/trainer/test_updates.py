@@ -74,7 +74,7 @@ def test_sleep_and_updates_of_any_dtype_compile_nothing(old, new, as_on_a_gpu):
             for program in weight_programs(runner.blueprint):
                 # In place: no more is needed than the tensor itself, however large its leaf.
                 memory = runner.executor.compiled((program.name, program.size)).memory_analysis()
-                assert (memory.alias_size_in_bytes > 0) == (program.staging is not None)
+                assert (memory.alias_size_in_bytes > 0) == program.rewrites
         run(llm)
         with compiling_nothing():
             for level, source in enumerate(sources):

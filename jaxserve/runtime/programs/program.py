@@ -28,7 +28,8 @@ class Program:
     # The weights that it is given, if not all. The others are None. Each argument of a call
     # costs the host most of a microsecond, even one that the program does not read.
     leaves: tuple[int, ...] | None = None
-    # Set for a program that rewrites a weight: its first input, which is donated. These are the
-    # bytes that its other inputs may take on the device.
+    # Set for a program that the host waits for: the bytes that its inputs may take on the device.
+    # No other program runs meanwhile, so they count as a part of its workspace.
     staging: int | None = None
+    rewrites: bool = False  # whether its first input is a weight, which is donated
     result_sharding: NamedSharding | None = None  # unless every device has the whole result

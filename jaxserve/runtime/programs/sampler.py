@@ -66,6 +66,7 @@ def sampler_programs(geometry: Geometry, layout: AdapterLayout) -> Iterator[Prog
             inputs=(values, values),
             reads=_Rows._fields,
             updates=_Kept._fields,
+            staging=2 * values.size * values.dtype.itemsize,
         )
 
 

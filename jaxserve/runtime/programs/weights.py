@@ -57,7 +57,12 @@ def weight_programs(blueprint: Blueprint) -> Iterator[Program]:
                     staging = math.prod(part.shape) * blueprint.dtype.itemsize
                     function = partial(write, weight, part, blueprint.dtype)
                     programs[key] = Program(
-                        *key, function, inputs, staging=staging, result_sharding=sharding
+                        *key,
+                        function,
+                        inputs,
+                        staging=staging,
+                        rewrites=True,
+                        result_sharding=sharding,
                     )
     yield from programs.values()
 
