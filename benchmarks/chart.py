@@ -69,6 +69,12 @@ def floor_seconds(costs: Costs, name: str) -> float | None:
     }.get(name)
 
 
+def marked_rate(ours: Rates, key: tuple[str, str]) -> str:
+    """It is marked if it is from another revision than the headline."""
+    is_older = ours[key]["revision"] != ours["7b", "rollout"]["revision"]
+    return f"{'‡' if is_older else ''}{ours[key]['best_per_s']:,}"
+
+
 def print_tables(ours: Rates, newer: Rates, older: Rates) -> None:
     for shape in COLOURS:
         print(f"\n| Qwen2.5-{shape.upper()} shape | jaxserve | vLLM | Ratio | At the floor |")
@@ -80,7 +86,8 @@ def print_tables(ours: Rates, newer: Rates, older: Rates) -> None:
             ratio = mine["best_per_s"] / other
             floor = floor_seconds(Costs(shape), name)
             best = f"{mine['tokens'] / floor:,.0f}" if floor else ""
-            print(f"| {name} | {mine['best_per_s']:,} | {mark}{other:,} | {ratio:.2f} | {best} |")
+            compared = f"{mark}{other:,} | {ratio:.2f}"
+            print(f"| {name} | {marked_rate(ours, (shape, name))} | {compared} | {best} |")
 
 
 def print_others(ours: Rates, theirs: Rates) -> None:
@@ -90,7 +97,7 @@ def print_others(ours: Rates, theirs: Rates) -> None:
         mine = ours[key]["best_per_s"]
         other = theirs.get(key, {}).get("best_per_s")
         compared = f"{other:,} | {mine / other:.2f}" if other else " | "
-        print(f"| {' | '.join(key)} | {mine:,} | {compared} |")
+        print(f"| {' | '.join(key)} | {marked_rate(ours, key)} | {compared} |")
 
 
 def draw(ours: Rates, theirs: Rates) -> None:
