@@ -20,8 +20,8 @@ _ROWS_AT_ONCE = 16384  # bounds the temporaries of a comparison
 
 
 def is_torch(tensor: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(tensor, torch.Tensor)
+    # The tokenizer's thread may be importing torch, whose module then has no `Tensor` yet.
+    return isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def check(name: str, tensor: Any) -> None:

@@ -1,4 +1,6 @@
 import shutil
+import sys
+import types
 
 import huggingface_hub
 import jax
@@ -7,6 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from jaxserve import LLM
 from jaxserve.models.weights import blueprint as weights
 from jaxserve.models.weights import hub, reader
 from jaxserve.models.weights.checkpoint import Checkpoint
@@ -169,3 +172,9 @@ def test_dummy_weights_are_uniform_and_unrelated(blueprint):
     )
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.05
     assert abs(np.corrcoef(first[1:], first[:-1])[0, 1]) < 0.05
+
+
+def test_weights_load_while_another_thread_is_importing_torch(tiny_checkpoint, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", types.ModuleType("torch"))
+    with LLM(tiny_checkpoint, devices="cpu", dtype="bfloat16", skip_tokenizer_init=True) as llm:
+        assert llm.get_weights()["model.norm.weight"].any()
