@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -45,3 +46,9 @@ def store(ref: Any, value: jax.Array) -> None:
 def spread(vector: jax.Array, shape: tuple[int, ...], axis: int, layout: Any) -> jax.Array:
     """Repeats a vector that lies along `axis`, to fill a matrix of that shape and layout."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), layout)
+
+
+def silu(x: jax.Array) -> jax.Array:
+    """As x/2 * (1 + tanh(x/2)), which takes one special function instead of two."""
+    half = x * 0.5
+    return half + half * jnp.tanh(half)

@@ -18,7 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxserve.ops.delta.hopper_rows import DIM, silu, unit
+from jaxserve.ops.delta.hopper_rows import DIM, unit
 from jaxserve.ops.delta.inputs import LINE, DeltaInputs
 from jaxserve.ops.delta.runs import Runs
 from jaxserve.ops.delta.state import States, folded_before
@@ -30,6 +30,7 @@ from jaxserve.ops.mosaic import (
     compiler_params,
     load,
     row_for_each_warp,
+    silu,
     spread,
     store,
 )

@@ -23,11 +23,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxserve.ops.delta.hopper_rows import DIM, silu, unit
+from jaxserve.ops.delta.hopper_rows import DIM, unit
 from jaxserve.ops.delta.inputs import LINE, DeltaInputs
 from jaxserve.ops.delta.runs import Runs
 from jaxserve.ops.delta.state import States
-from jaxserve.ops.mosaic import WARPS, compiler_params, load, row_for_each_warp, spread, store
+from jaxserve.ops.linear.blocks import round_up
+from jaxserve.ops.mosaic import WARPS, compiler_params, load, row_for_each_warp, silu, spread, store
 
 # With no more value heads in all, their states fit the L2 cache, and a block's waits set the time.
 FEW_HEADS = 512
@@ -70,7 +71,7 @@ def mix(inputs: DeltaInputs, states: States, runs: Runs, page_size: int) -> jax.
     rows = len(runs.counts)
     dtype = states.recent.dtype
     is_few = rows * inputs.value_heads <= FEW_HEADS
-    lead = inputs.lookback + -inputs.lookback % WARPS
+    lead = round_up(inputs.lookback, WARPS)
 
     def delta_tokens(*refs: Any, **scratch: Any) -> None:
         arrays = _Arrays(*refs)
@@ -179,9 +180,8 @@ class _Head:
         """From the rings to shared memory, in groups of WARPS tokens. None wraps round a ring."""
         shared = self.shared
         ring = self.arrays.recent.at[self.state, :, self.key_head]
-        gates = self.arrays.gates.at[
-            self.state, :, pl.ds(lax.div(2 * self.head, LINE) * LINE, LINE)
-        ]
+        own_line = pl.ds(lax.div(2 * self.head, LINE) * LINE, LINE)
+        gates = self.arrays.gates.at[self.state, :, own_line]
         last_group = self.last - lax.rem(self.last, WARPS)
         # All loads come before the stores, so that they are in flight together.
         copies = []

@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 from jaxserve.ops.delta.inputs import DeltaInputs, gates_width
 from jaxserve.ops.delta.runs import MOST_UNCERTAIN, Runs
+from jaxserve.ops.linear.blocks import round_up
 
 
 class States(NamedTuple):
@@ -34,7 +35,7 @@ def state_shapes(
     """One state's row of each of the buffers."""
     # Room for what the convolution reads, a page that lacks one certain token, and the drafts.
     ring = conv_width - 1 + page_size - 1 + MOST_UNCERTAIN
-    ring += -ring % 4  # The token kernel reads four entries at a time.
+    ring = round_up(ring, 4)  # The token kernel reads four entries at a time.
     channels = 2 * key_dim + value_heads // key_heads * value_dim
     return (
         jax.ShapeDtypeStruct((value_heads, value_dim, key_dim), jnp.float32),

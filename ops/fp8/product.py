@@ -23,7 +23,7 @@ from jaxserve.ops.fp8.blocks import Blocks
 from jaxserve.ops.fp8.quantized import FP8, GROUP, Quantized, reciprocal, scale_for
 from jaxserve.ops.linear import teams
 from jaxserve.ops.linear.blocks import SLAB, round_up
-from jaxserve.ops.mosaic import COLUMN, MATRIX, ROW, load, spread, store
+from jaxserve.ops.mosaic import COLUMN, MATRIX, ROW, load, silu, spread, store
 
 Sums = list[list[jax.Array]]  # [SLAB, columns] for each slab and each half
 
@@ -335,9 +335,7 @@ class _ThreadBlock:
             halves = [y * _across(own.at[half, :columns]) for half, y in enumerate(halves)]
         y = halves[0]
         if self.halves == 2:
-            # silu(g) = g/2 * (1 + tanh(g/2)), which takes one special function instead of two.
-            gate = y * 0.5
-            y = (gate + gate * jnp.tanh(gate)) * halves[1]
+            y = silu(y) * halves[1]
         if self.arrays.bias is not None:
             y += _across(shared.biases.at[self.role, :columns])
         if self.arrays.residual is not None:

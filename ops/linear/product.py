@@ -22,7 +22,7 @@ from jax.typing import DTypeLike
 
 from jaxserve.ops.linear import teams
 from jaxserve.ops.linear.blocks import SLAB, Blocks
-from jaxserve.ops.mosaic import COLUMN, MATRIX, ROW, STRIP, load, spread, store
+from jaxserve.ops.mosaic import COLUMN, MATRIX, ROW, STRIP, load, silu, spread, store
 from jaxserve.ops.norm import Norm, rms_norm
 
 
@@ -330,9 +330,7 @@ class _ThreadBlock:
         width = self.blocks.columns
         staging = shared.staging.at[self.role]
         if self.halves == 2:
-            # silu(g) = g/2 * (1 + tanh(g/2)), which takes one special function instead of two.
-            gate = y[:, :width] * 0.5
-            y = (gate + gate * jnp.tanh(gate)) * y[:, width:]
+            y = silu(y[:, :width]) * y[:, width:]
         if shared.addend_ready is not None:
             plgpu.barrier_wait(shared.addend_ready.at[self.role])
         if arrays.bias is not None:
