@@ -1,1 +1,1 @@
-"""Pure array functions: attention, KV pages, rope, sampling and logprobs."""
+"""A layer's operations and the sampler, as pure array functions. `backend` chooses the kernels."""

@@ -30,13 +30,13 @@ def row_for_each_warp(width: int) -> Any:
 
 
 def load(ref: Any, layout: Any) -> jax.Array:
-    """From device memory straight into registers."""
+    """From device or shared memory straight into registers."""
     index = ((),) if jax.__version_info__ < (0, 11, 2) else ()  # Required before, refused after.
     return plgpu.load(ref, *index, layout=layout, optimized=False)
 
 
 def store(ref: Any, value: jax.Array) -> None:
-    """From registers straight into device memory, however few bytes each lane has."""
+    """From registers straight into device or shared memory, however few bytes each lane has."""
     if hasattr(plgpu, "store"):  # The releases that have it refuse a narrow assignment.
         plgpu.store(ref, value, optimized=False)
     else:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-# For `kv_cache_dtype="fp8"`. A float needs no scale: this has three bits from 2**-6 to 448.
+# For `kv_cache_dtype="fp8"`. It needs no scale: it has three mantissa bits from 2**-6 to 448.
 FP8 = jnp.dtype(jnp.float8_e4m3fn)
 
 

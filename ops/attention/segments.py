@@ -45,7 +45,7 @@ class Sums(NamedTuple):
         return cls(_fenced(output * across(factor)), _fenced(total * factor), exponent)
 
     def fold(self, later: Sums, across: Across) -> Sums:
-        """Every product here is exact, so it is all one whether a compiler fuses it with a sum."""
+        """Every product here is exact, so fusing it into a multiply-add changes no bits."""
         exponent = jnp.maximum(self.exponent, later.exponent)
         first = _power_of_two(self.exponent - exponent)
         second = _power_of_two(later.exponent - exponent)

@@ -15,7 +15,7 @@ from jaxserve.ops.attention.xla import attend_tiles
 from jaxserve.ops.exact.arithmetic import rounded, settle
 
 TILE_TOKENS = 8
-SPREAD = 2  # A CPU gains nothing from split keys, but so it tests the cuts that a GPU makes.
+SPREAD = 2  # A CPU gains nothing from split keys, but they let its tests cover a GPU's cuts.
 
 
 def tiling(

@@ -1,4 +1,4 @@
-"""What both Hopper kernels do to a token's vectors."""
+"""What the page kernel and the token kernel both do to a token's vectors."""
 
 from typing import Any
 

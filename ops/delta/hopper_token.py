@@ -8,7 +8,7 @@ the page's tokens from the last to the first. By the rule in `rule.py`, each of 
     q = decay * (q - share * k)
 
 Then `result += S @ q`. A thread block takes one value head, with no tensor cores. Its warps divide
-the tokens to convolve and the rows of the matrix. The way back is serial, so they all go it alike.
+the tokens to convolve and the rows of the matrix. The recurrence is serial, so each runs all of it.
 """
 
 from __future__ import annotations

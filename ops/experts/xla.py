@@ -11,7 +11,7 @@ from jaxserve.ops.linear.xla import gate
 
 
 def tile_height(choices: int, count: int) -> int:
-    """An expert's average share of the rows, so that there are at most two tiles an expert."""
+    """An expert's average share of the rows, so that experts average at most two tiles."""
     return -(-choices // count)
 
 

@@ -1,4 +1,4 @@
-"""`residual + gate(norm(x) @ weight.T + bias)` as one kernel for Hopper GPUs.
+"""`residual + gate(norm(x) @ weight.T) + bias` as one kernel for Hopper GPUs.
 
 The result is cut into blocks (`blocks.py`). In a thread block, one warpgroup fetches x and the
 weight into a ring of stages in shared memory, and the others, the workers, multiply them.

@@ -43,7 +43,7 @@ def apply(
     has_goal = jnp.stack([k > 0, p < 1])
 
     def filtered() -> tuple[Array, Shortlist]:
-        """Enough for the usual top-k. Each branch costs time even if skipped, so it has one."""
+        """Serves the usual top-k. The rest is behind one branch, since a skipped one costs time."""
         shortlist = _shortlist(logits, HALF_LIST)
         cutoff, is_found = _cutoff_in_shortlist(shortlist.values, temperature, k, p, exact)
         is_done = ~has_goal.any(axis=0) | (is_found & (k > 0) & (k < HALF_LIST))
