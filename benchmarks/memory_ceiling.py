@@ -1,8 +1,9 @@
 """Runs the requests that exhaust other engines, and watches the driver's count of our memory.
 
-python benchmarks/memory_ceiling.py [--shape 7b] [--gpu-memory-utilization 0.4] [--quantization fp8]
+python benchmarks/memory_ceiling.py [--shape 7b | --model MODEL] [--gpu-memory-utilization 0.4]
+                                    [--quantization fp8]
 
-It needs nvidia-ml-py, and fails if the count ever passes the ceiling.
+Weights are random. It needs nvidia-ml-py, and fails if the count ever passes the memory plan.
 """
 
 from __future__ import annotations
@@ -66,13 +67,28 @@ def report(llm: LLM, long_prompts: int = 16) -> bool:
         work.result()
     print(llm.memory_plan)
     print(f"By the driver: {idle / 2**30:.2f} GiB at the start, {peak / 2**30:.2f} GiB at the peak")
-    return peak <= llm.memory_plan.ceiling
+    return peak <= llm.memory_plan.total
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    sources = parser.add_mutually_exclusive_group()
+    sources.add_argument("--shape", choices=SHAPES, default="7b")
+    sources.add_argument("--model", help="any model, of which only the config is read")
+    parser.add_argument("--gpu-memory-utilization", type=float, default=0.4)
+    parser.add_argument("--quantization", choices=["fp8"])
+    args = parser.parse_args()
+
+    options = dict(
+        gpu_memory_utilization=args.gpu_memory_utilization, quantization=args.quantization
+    )
+    if args.model:
+        llm = LLM(args.model, load_format="dummy", skip_tokenizer_init=True, **options)
+    else:
+        llm = random_llm(args.shape, **options)
+    if not report(llm):
+        sys.exit("The plan was passed.")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="7b")
-    parser.add_argument("--gpu-memory-utilization", type=float, default=0.4)
-    parser.add_argument("--quantization", choices=["fp8"])
-    if not report(random_llm(**vars(parser.parse_args()))):
-        sys.exit("The ceiling was passed.")
+    main()

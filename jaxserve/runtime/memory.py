@@ -19,8 +19,9 @@ from jaxserve.runtime.geometry import Geometry
 from jaxserve.runtime.programs.vision import estimate_tower_workspace
 
 GIB = 2**30
-# What the driver counts as ours beyond JAX's arrays: the CUDA context, libraries, loaded kernels,
-# recorded graphs, and the gaps in the allocator's pool.
+# What the driver counts as ours beyond JAX's arrays. The CUDA context, libraries, kernels and
+# graphs take about a third. The rest is for gaps in the allocator's pool: a small array can split
+# a freed workspace, and the next step's is then mapped beside it.
 RESERVE = 2 * GIB
 NCCL_RESERVE = GIB  # for its buffers, when there are several GPUs
 CPU_PAGE_BYTES = GIB
@@ -225,7 +226,7 @@ def _estimate_workspace(geometry: Geometry) -> int:
         # A chunk's logits, and half as much again for finding the best of them.
         geometry.score_buckets[-1] * activations + geometry.score_chunk * logits_row * 3 // 2,
         geometry.row_buckets[-1] * (5 * logits_row + 16 * geometry.max_model_len),
-        geometry.copy_buckets[-1] * geometry.page_bytes,
+        geometry.copy_buckets[-1] * max(cache.page_bytes for cache in geometry.paged_caches),
         estimate_tower_workspace(geometry),
         _estimate_recurrent(geometry),
         # A weight on its way in.

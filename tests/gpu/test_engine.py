@@ -198,6 +198,14 @@ def test_draws_follow_the_filtered_distribution(llm, filters):
     np.testing.assert_allclose(shares, chances / chances.sum(), atol=0.05)
 
 
+@pytest.mark.parametrize("program", ["copy", "inherit"])
+def test_pages_are_copied_a_layer_at_a_time(llm, program):
+    runner = llm._engine.runner
+    rows = runner.geometry.copy_buckets[-1]
+    one_layer = rows * runner.geometry.paged_caches[0].page_bytes
+    assert runner.executor.workspace((program, rows)) < 2 * one_layer
+
+
 def test_nothing_compiles_after_start_up(llm):
     events = []
 

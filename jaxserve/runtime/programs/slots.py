@@ -55,12 +55,12 @@ def copy(
 
     Two more rows are the same for frames.
     """
-    sources, targets, *frames = pairs
+    sources, targets = pairs[:2]
     history = history.at[targets].set(history[sources], mode="drop")
     copied = []
     for cache, framed in zip(caches, geometry.in_frames, strict=True):
-        rows = frames if framed else (sources, targets)
-        copied.append(tuple(_copy_layer(buffer, *rows) for buffer in cache))
+        cache, pairs = _copy_in_turn(cache, pairs, framed)
+        copied.append(cache)
     return copied, history, None
 
 
@@ -68,11 +68,16 @@ def copy_states(states: list[Cache], pairs: Array) -> tuple[list[Cache], None]:
     """Like `copy`, for rows of recurrent state."""
     copied = []
     for layer in states:
-        layer = tuple(_copy_layer(buffer, *pairs) for buffer in layer)
-        # One layer at a time, or XLA might hold the rows of all layers at once.
-        layer, pairs = lax.optimization_barrier((layer, pairs))
+        layer, pairs = _copy_in_turn(layer, pairs, framed=False)
         copied.append(layer)
     return copied, None
+
+
+def _copy_in_turn(layer: Cache, pairs: Array, framed: bool) -> tuple[Cache, Array]:
+    """The next layer must wait for the returned `pairs`, or XLA would gather all layers at once."""
+    sources, targets = pairs[2:] if framed else pairs[:2]
+    layer = tuple(_copy_layer(buffer, sources, targets) for buffer in layer)
+    return lax.optimization_barrier((layer, pairs))
 
 
 _copy_layer = jax.jit(kv.copy)  # traced once for all layers
