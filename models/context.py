@@ -16,7 +16,7 @@ Cache = Any  # one layer's: an array for each buffer of its `CacheSpec`, or None
 
 
 class Attend(Protocol):
-    """Decides which token sees which. It must be a pytree, as `ops.attention.paged` has one."""
+    """Decides which token sees which. It must be a pytree, like `PagedAttention`."""
 
     def __call__(self, qkv: QKV, cache: Cache, window: int | None, /) -> tuple[jax.Array, Cache]:
         """[tokens, kv_heads, group, head_dim], and the new cache. Scale by head_dim ** -0.5.
@@ -26,7 +26,7 @@ class Attend(Protocol):
 
 
 class Recur(Protocol):
-    """Decides which token follows which in a DeltaNet. A pytree, as `ops.delta.stateful` has."""
+    """Decides which token follows which in a DeltaNet. A pytree, like `StatefulDelta`."""
 
     def __call__(self, inputs: DeltaInputs, cache: Cache, /) -> tuple[jax.Array, Cache]:
         """[tokens, value_heads * value_dim], normed and gated, and the new cache."""

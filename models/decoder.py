@@ -152,7 +152,10 @@ class Decoder(nnx.Module):
 
     @property
     def _unfinished_layer(self) -> Layer | None:
-        """Only sampled rows need the last MLP. But every token has a routing to report."""
+        """The last layer, whose MLP is left to `finish`, since only sampled rows need it.
+
+        None if it has experts, since every token's routing may be reported.
+        """
         last = self.layers[-1]
         return None if isinstance(last.mlp, Experts) else last
 

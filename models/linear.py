@@ -1,4 +1,4 @@
-"""The product with a weight in the layers, the output head and the towers. Experts have theirs."""
+"""The matrix product of the layers, the output head and the towers. Routed experts use another."""
 
 from __future__ import annotations
 

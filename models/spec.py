@@ -162,7 +162,7 @@ class ModelConfig:
         ("model.language_model.", "model."),
         ("model.visual.", "visual."),
     )
-    unused_prefixes: tuple[str, ...] = ()  # of tensors that are left out: a tower that we lack
+    unused_prefixes: tuple[str, ...] = ()  # of tensors to skip: an unused tower, a draft head
     quantization: Quantization | None = None
 
     def caches(self, page_size: int, dtype: DTypeLike, shards: int) -> tuple[CacheSpec, ...]:
@@ -236,7 +236,8 @@ class ModelConfig:
                 f"positions; set max_model_len to {self.max_length} or less"
             )
 
-    # What all layers, or all that have attention, have in common.
+    # What all layers, or all that have attention, have in common. The engine needs only some of
+    # these; the rest are for callers of `LLM.model_config`.
 
     @property
     def attention(self) -> AttentionSpec:

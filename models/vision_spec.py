@@ -63,6 +63,6 @@ class VisionConfig:
 
     @property
     def reserved_token_ids(self) -> tuple[int, ...]:
-        """The tokens that stand for an image or frame one, and so should never be sampled."""
+        """The placeholders and the markers around them, which should never be sampled."""
         ids = (self.image_token_id, self.video_token_id, *self.marker_token_ids)
         return tuple(sorted({token for token in ids if token is not None}))

@@ -146,7 +146,7 @@ class BatchPacker:
         return _Arrangement(batch, chunk_of, place_in_chunk, place_in_plan, works)
 
     def _list_draws(self, plan: Plan, last_certain: np.ndarray, draws: np.ndarray) -> None:
-        """Fills `ForwardInputs.draws`, but for the positions. `last_certain` is [chunks]."""
+        """Fills `ForwardInputs.draws`, except its positions. `last_certain` is [chunks]."""
         count = len(plan.draws)
         _, nth = enumerate_ranges(plan.drafts)
         drafts_before = np.concatenate([np.zeros(count - len(nth), int), nth + 1])

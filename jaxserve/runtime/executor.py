@@ -48,9 +48,10 @@ _TRACEBACKS = "jax_traceback_in_locations_limit"
 
 
 def _lower(trace: Callable[[], jax.stages.Traced]) -> jax.stages.Lowered:
-    """Lowering is pure Python, and most of a cold start. In turns, the compiler gets work sooner.
+    """Lowers one program at a time, so that each reaches the compiler as soon as it can.
 
-    A third of it would go to collecting garbage, and to noting where each operation came from.
+    Lowering is pure Python, and most of a cold start. Garbage collection and the recording of
+    tracebacks would take a third of it, so both are turned off.
     """
     with _LOWERING:
         collects = gc.isenabled()

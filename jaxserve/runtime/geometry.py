@@ -31,8 +31,8 @@ _GPU_TOKENS = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1536, 204
 _GPU_ROWS = (1, 16, 64, 128, 192, 256, 384, 512, 1024, 2048)
 _CPU_TOKENS = (1, 16, 64, 256, 1024, 4096)
 _CPU_ROWS = (4, 16, 64, 256, 1024)
-_ROWS_FOR_DRAFTS = 256  # A larger step has no idle arithmetic for them.
-# Positions by which attention's tiles are lengthened, before they are cut and balanced anew.
+_ROWS_FOR_DRAFTS = 256  # A larger step is bound by compute, so drafts would slow it.
+# In plain decoding, attention's tiles grow for this many positions, then are replanned.
 REPLAN_EVERY = 32
 
 
@@ -299,7 +299,7 @@ class Geometry:
 
     @property
     def deepstack_depth(self) -> int:
-        """The first layers, after each of which more of an image's features are added."""
+        """How many of the first layers are followed by adding more of an image's features."""
         return len(self.images.tower.deepstack_layers) if self.images and self.image_buckets else 0
 
     def attentions(self, tokens: int) -> tuple[Attention, ...]:

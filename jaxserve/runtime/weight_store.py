@@ -58,7 +58,7 @@ class WeightStore:
         ]
 
     def settle(self) -> None:
-        """For when the weights are back."""
+        """Once the weights are back, drops a CPU's parked copies, which would double its memory."""
         if self.in_host_memory:
             self._parked.clear()
 

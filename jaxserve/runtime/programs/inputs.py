@@ -48,7 +48,7 @@ class ForwardInputs(NamedTuple):
     is_image: Any  # [tokens], or empty for a text model
     work: Any  # attention's tiles, in the parts that `work_spans` gives
     runs: Any  # [fields of `Runs`, chunks], or empty with no recurrent layer
-    draws: Any  # as in `State`, but for saying only whether a draft follows
+    draws: Any  # as in `State`, except that a fourth row says only whether a draft follows
 
 
 def forward_packing(geometry: Geometry, tokens: int) -> Packing[ForwardInputs]:
