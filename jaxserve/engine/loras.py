@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxserve.checks import is_integer
 from jaxserve.core.adapters import Adapter
 from jaxserve.files import local_path
 from jaxserve.lora.request import LoRARequest
@@ -64,7 +65,7 @@ class LoRAStore:
 
     def remove(self, lora_id: int) -> bool:
         """Requests that have the adapter keep it to their end."""
-        if not isinstance(lora_id, int | np.integer):
+        if not is_integer(lora_id):
             raise ValueError(f"lora_id must be a lora_int_id; got {reprlib.repr(lora_id)}")
         with self._lock:
             for key in [key for key in self._read if key[0] == lora_id]:

@@ -145,6 +145,11 @@ def test_bad_input_is_refused_by_name_and_queues_nothing(engine):
             engine.abort_request(ids)
 
 
+def test_the_result_of_add_lora_is_not_taken_for_an_id(engine):
+    with pytest.raises(ValueError, match="lora_id"):
+        engine.remove_lora(True)
+
+
 def test_generate_meanwhile_loses_nothing_and_waits_only_for_its_own(tight_llm, engine):
     (expected,) = tight_llm.generate(PROMPT, exactly(60))
     expected = expected.outputs[0].token_ids
