@@ -1,4 +1,4 @@
-"""Errors that are not the caller's input. Bad input is always a `ValueError`."""
+"""Errors that are not the caller's input. A bad value is a `ValueError`."""
 
 
 class EngineError(RuntimeError):

@@ -132,13 +132,13 @@ def token_logprobs(
 
 
 class _Added(NamedTuple):
-    """The image features that follow one of the first layers."""
+    """DeepStack: image features that are added to the output of one of the first layers."""
 
     is_image: Array  # [tokens, 1]
     rows: Array  # [tokens, hidden]
 
 
-# Takes a context, the experts to use if any, and its operands. Gives a result, and those it used.
+# From (context, experts to replay or None, *operands) to (result, experts that it used).
 _Step = Callable[..., tuple[Array, Array | None]]
 
 

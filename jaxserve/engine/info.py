@@ -1,4 +1,4 @@
-"""What `LLM` and `AsyncLLM` both tell of their model. None of it waits for a step."""
+"""What `LLM`, `LLMEngine` and `AsyncLLM` tell of their model. None of it waits for a step."""
 
 from __future__ import annotations
 

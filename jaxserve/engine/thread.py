@@ -50,7 +50,7 @@ class _Reader:
 
 
 class EngineThread:
-    """Owns an engine. Other threads reach it only through `post`."""
+    """Owns an engine. Other threads change its state only through `post`."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
