@@ -140,6 +140,12 @@ def test_bench_says_why_it_skips_a_workload(run, tiny_checkpoint):
     assert "needs a tokenizer" in printed and "needs max_model_len=272" in printed
 
 
+def test_bench_skips_the_vision_workloads_without_a_tokenizer(run, tmp_path):
+    folder = make_checkpoint(tmp_path / "model", "qwen2_vl")
+    flags = ["--skip-tokenizer-init", "--shrink=256", "--only=vision_rollout,vision_rollout_text"]
+    assert run("bench", folder, *ENGINE, *flags).count("needs a tokenizer") == 2
+
+
 def test_bench_refuses_a_model_beside_a_url(capsys):
     with pytest.raises(SystemExit) as exit:
         main(["bench", "some/model", "--url", "unused"])

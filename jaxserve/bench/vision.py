@@ -20,7 +20,6 @@ OUTPUT_TOKENS = 512
 
 def vision_workloads(full: Run, tower: VisionConfig) -> dict[str, Workload]:
     """In the form of `WORKLOADS`. One image is encoded here, to learn how long a prompt is."""
-    banned = full.llm.get_tokenizer().convert_ids_to_tokens(list(tower.reserved_token_ids))
 
     def image_prompt(run: Run) -> PromptType:
         height, width = (max(1, round(side / math.sqrt(run.shrink))) for side in IMAGE_SHAPE)
@@ -31,6 +30,7 @@ def vision_workloads(full: Run, tower: VisionConfig) -> dict[str, Workload]:
         }
 
     def params(run: Run) -> SamplingParams:
+        banned = run.llm.get_tokenizer().convert_ids_to_tokens(list(tower.reserved_token_ids))
         return run.exactly(
             OUTPUT_TOKENS, n=4, top_p=0.9, top_k=50, bad_words=banned, logprobs=0, detokenize=False
         )

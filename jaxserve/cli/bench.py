@@ -21,6 +21,7 @@ from jaxserve.llm import LLM
 from jaxserve.models.weights.checkpoint import Checkpoint
 
 _DEFAULT_REQUESTS = 256
+_NEED_A_TOKENIZER = ("rollout_bad_words", "mixed", "schema", *vision.NAMES)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -82,7 +83,7 @@ def _lacking(name: str, workload: Workload, full: Run) -> str | None:
     config = full.llm.engine_config
     if full.length(workload.longest) > full.llm.max_model_len:
         return f"max_model_len={full.length(workload.longest)}"
-    if name in ("rollout_bad_words", "mixed", "schema") and config.skip_tokenizer_init:
+    if name in _NEED_A_TOKENIZER and config.skip_tokenizer_init:
         return "a tokenizer"
     if name == "mixed" and config.max_logprobs < 5:
         return "max_logprobs=5"
