@@ -43,7 +43,7 @@ class Grammar:
 
     @classmethod
     def first(cls, compiled: Compiled, vocabulary: MaskVocabulary) -> Grammar:
-        """One on the shared matcher itself, so that every sample starts with what it has built."""
+        """Uses the shared matcher itself, so samples copy the lexer states that it builds."""
         grammar = cls(compiled, vocabulary)
         grammar._matcher = compiled.matcher
         return grammar

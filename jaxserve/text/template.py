@@ -72,7 +72,10 @@ _USUAL_STYLE = CallStyle([""], arguments_as_text=False)
 
 
 class _OwnSource(str):
-    """transformers caches compiled templates by source. This one equals no other caller's."""
+    """A source that equals no other, so that transformers' cache compiles it separately.
+
+    `Template.render` patches the compiled template, which no other caller may then share.
+    """
 
     __hash__ = object.__hash__
 

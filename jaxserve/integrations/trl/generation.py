@@ -26,11 +26,11 @@ def generation(engine_options: dict[str, Any], mode: str, **settings: Any) -> Ge
 class Generation(VLLMGeneration):
     def __init__(self, engine_options: dict[str, Any], **settings: Any) -> None:
         self.engine_options = engine_options
-        # Whether TRL should normalize over the ids that each token was drawn from, as we then do.
+        # With masks, TRL and the engine both normalize over the ids that a token was drawn from.
         self._uses_masks = settings.get("return_sampling_mask", False)
         super().__init__(**settings)
-        # With False, TRL warns that the importance ratio is biased. Without masks our logprobs are
-        # over the whole vocabulary, as its own then are, so it is not.
+        # With False, TRL takes the importance ratio for biased: it warns, and refuses grammars.
+        # Without masks, both sides normalize over the whole vocabulary, so there is no bias.
         self.return_sampling_mask = True
         self.accelerator.wait_for_everyone()
 
