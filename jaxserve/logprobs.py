@@ -92,8 +92,15 @@ class Logprobs(_ListLike):
             self._kept[position] = self._entry(index)
         return self._kept[position]
 
-    def __setitem__(self, index: int, entry: Entry) -> None:
-        self._kept[self._positions[index]] = entry
+    def __setitem__(self, index: int | slice, value: Any) -> None:
+        if not isinstance(index, slice):
+            self._kept[self._positions[index]] = value
+            return
+        positions = self._positions[index]
+        entries = list(value)
+        if len(entries) != len(positions):
+            raise ValueError("Logprobs cannot change their length; edit list(logprobs) instead")
+        self._kept.update(zip(positions, entries, strict=True))
 
     def scan(self) -> Iterator[Entry]:
         """The entries as the engine gave them. None is kept, so a long read takes no memory."""

@@ -239,6 +239,10 @@ def test_logprobs_add_like_lists_and_keep_edits(tiny_llm):
     token = output.outputs[0].token_ids[-1]
     assert logprobs[-1][token] == logprobs.values[-1] and logprobs[0] is None
     assert pickle.loads(pickle.dumps(logprobs[::2])) == list(logprobs)[::2]
+    logprobs[-2:] = [None, {}]
+    assert list(logprobs)[-2:] == [None, {}]
+    with pytest.raises(ValueError, match="cannot change their length"):
+        logprobs[:2] = []
 
 
 def test_beams_have_the_logprobs_of_their_tokens(tiny_llm, tiny_checkpoint):
