@@ -103,7 +103,8 @@ class Backend:
             norm = None
         rows, inputs = x.shape
         outputs = math.prod(weight.shape[1 if gated else 0 : -1])
-        can_fuse = self.kernel == "hopper" and inputs % 64 == 0
+        # A gate needs whole sums, so no kernel may apply it before an all-reduce.
+        can_fuse = self.kernel == "hopper" and inputs % 64 == 0 and not (gated and all_reduce)
         # matvec has one addend, which it adds after the gate and before the all-reduce.
         addend_fits = bias is None or not (gated or all_reduce or residual is not None)
         if can_fuse and rows == 1 and outputs % 4 == 0 and addend_fits:
@@ -111,7 +112,7 @@ class Backend:
 
         blocks = None
         # The kernel applies the gate to its own sums, with nothing added to them.
-        if can_fuse and dtype is None and not (gated and (bias is not None or all_reduce)):
+        if can_fuse and dtype is None and not (gated and bias is not None):
             shape = Shape(rows, inputs, outputs, halves=2 if gated else 1)
             # The kernel scales x before it divides by the norm, which could overflow a float16.
             may_fuse_norm = norm is not None and x.dtype == jnp.bfloat16

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxserve.ops.backend import Backend
 from jaxserve.ops.linear.matvec import matvec
 from jaxserve.ops.norm import Norm
 from tests.ops.kernels import interpreted, lowers_for_cuda, needs_interpreter, on_hopper
@@ -38,6 +39,16 @@ def assert_is_right(call, arguments, want):
 def test_lowers_for_cuda(use):
     call, arguments, _ = case(use, 3584, 64, jnp.bfloat16)
     assert lowers_for_cuda(call, *arguments)
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize("all_reduce", [False, True])
+def test_no_kernel_applies_a_gate_before_an_all_reduce(rows, all_reduce):
+    def linear(x, weight):
+        return Backend("hopper", 132).linear(x, weight, gated=True, all_reduce=all_reduce)
+
+    arguments = np.ones((rows, 256), jnp.bfloat16), np.ones((2, 128, 256), jnp.bfloat16)
+    assert lowers_for_cuda(linear, *arguments) != all_reduce
 
 
 @needs_interpreter
