@@ -208,7 +208,9 @@ def check_flat(readings: list[Reading]) -> None:
     """The first rounds fill caches. From then on, less than one object may stay for a request."""
     start, end = readings[2], readings[-1]
     assert end.device_bytes == start.device_bytes, "device memory grew"
-    assert end.python_blocks - start.python_blocks < (end.requests - start.requests) / 2
+    kept = end.python_blocks - start.python_blocks
+    requests = end.requests - start.requests
+    assert kept < requests / 2, f"{kept} objects stayed; caches fill only in thousands of requests"
     assert end.resident_bytes - start.resident_bytes < 32 * 2**20, "host memory grew"
 
 

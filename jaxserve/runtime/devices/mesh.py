@@ -37,7 +37,8 @@ def choose_mesh(devices: str | Sequence[int] | None, size: int = 1) -> Mesh:
     if len(found) < size:
         raise ValueError(
             f"tensor_parallel_size={size} needs as many devices, but JAX was started on {found}; "
-            f"lower it, or simulate devices on the CPU by setting JAX_NUM_CPU_DEVICES={size}"
+            'lower it, or simulate devices with devices="cpu" or, if your program starts JAX, '
+            f"with JAX_NUM_CPU_DEVICES={size}"
         )
     return Mesh(np.array(found[:size]), (AXIS,))
 
