@@ -1,7 +1,6 @@
 """Runs the requests that exhaust other engines, and watches the driver's count of our memory.
 
-python benchmarks/memory_ceiling.py [--shape 7b | --model MODEL] [--gpu-memory-utilization 0.4]
-                                    [--quantization fp8]
+python benchmarks/memory_ceiling.py [--shape 7b | --model MODEL] [engine flags]
 
 Weights are random. It needs nvidia-ml-py, and fails if the count ever passes the memory plan.
 """
@@ -18,6 +17,7 @@ import pynvml
 from shapes import SHAPES, random_llm
 
 from jaxserve import LLM, BeamSearchParams, SamplingParams
+from jaxserve.cli import options
 
 
 def held() -> int:
@@ -75,17 +75,14 @@ def main() -> None:
     sources = parser.add_mutually_exclusive_group()
     sources.add_argument("--shape", choices=SHAPES, default="7b")
     sources.add_argument("--model", help="any model, of which only the config is read")
-    parser.add_argument("--gpu-memory-utilization", type=float, default=0.4)
-    parser.add_argument("--quantization", choices=["fp8"])
+    options.add_engine_options(parser)
     args = parser.parse_args()
 
-    options = dict(
-        gpu_memory_utilization=args.gpu_memory_utilization, quantization=args.quantization
-    )
+    given = dict(gpu_memory_utilization=0.4) | options.engine_options(args)
     if args.model:
-        llm = LLM(args.model, load_format="dummy", skip_tokenizer_init=True, **options)
+        llm = LLM(args.model, load_format="dummy", skip_tokenizer_init=True, **given)
     else:
-        llm = random_llm(args.shape, **options)
+        llm = random_llm(args.shape, **given)
     if not report(llm):
         sys.exit("The plan was passed.")
 
