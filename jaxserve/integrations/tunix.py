@@ -16,9 +16,12 @@ from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOut
 
 from jaxserve.integrations.samples import only_sample, sampled_logprobs
 from jaxserve.llm import LLM
+from jaxserve.models.rope import RopeConfig, plain_frequencies
 from jaxserve.sampling_params import SamplingParams
 
 __all__ = ["JaxserveRollout"]
+
+_LLAMA3_THETA = 1_000_000  # Tunix's Llama3 always uses this, and never reads its config's.
 
 
 class JaxserveRollout(BaseRollout):
@@ -38,6 +41,7 @@ class JaxserveRollout(BaseRollout):
         self._adapted = rollout_actor if has_lora else None
         options = _engine_options(rollout_config, mesh)
         self.llm = LLM(rollout_config.rollout_vllm_model_version, **options)
+        _warn_if_ropes_differ(rollout_actor, self.llm.model_config.rope)
         self.release_for_training()  # A tensor that Tunix never sends is then an error.
         self.update_params(nnx.state(rollout_actor, nnx.Param))
         self.restore_after_training()
@@ -164,13 +168,32 @@ def _engine_options(config: RolloutConfig, mesh: Any) -> dict[str, Any]:
     return given | config.rollout_vllm_kwargs
 
 
-def _manifest(model: Any) -> Any:
-    """Tunix's own rules for giving this model's weights Hugging Face's names and shapes."""
+def _family(model: Any) -> str:
     for family in ("llama3", "qwen2", "qwen3"):
         if type(model.config).__module__ == f"tunix.models.{family}.model":
-            params = importlib.import_module(f"tunix.models.{family}.params")
-            return params.build_to_hf_manifest(model.config)
+            return family
     raise ValueError(f"JaxserveRollout takes Llama3, Qwen2 or Qwen3, not {type(model).__name__}")
+
+
+def _manifest(model: Any) -> Any:
+    """Tunix's own rules for giving this model's weights Hugging Face's names and shapes."""
+    params = importlib.import_module(f"tunix.models.{_family(model)}.params")
+    return params.build_to_hf_manifest(model.config)
+
+
+def _warn_if_ropes_differ(model: Any, rope: RopeConfig) -> None:
+    """With another rope, the same weights are another policy."""
+    theta = _LLAMA3_THETA if _family(model) == "llama3" else model.config.rope_theta
+    frequencies = plain_frequencies(theta, model.config.head_dim)
+    if rope.scale == 1 and np.array_equal(rope.frequencies, frequencies):
+        return
+    overrides = {"rope_scaling": {"rope_type": "default", "rope_theta": theta}}
+    warnings.warn(
+        f"Tunix's model has an unscaled rope with rope_theta={theta} and the checkpoint does not, "
+        "so the rollouts are not from the policy that is trained; to sample from that, set "
+        f"rollout_vllm_kwargs['hf_overrides'] = {overrides}",
+        stacklevel=3,
+    )
 
 
 def _by_name(state: Any) -> dict[str, jax.Array]:

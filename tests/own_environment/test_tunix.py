@@ -1,6 +1,9 @@
-"""Tunix's GRPO learner trains a tiny Qwen2 on our rollouts."""
+"""Tunix's GRPO learner trains a tiny Qwen2 on our rollouts, and its other models score alike."""
 
+import ast
+import importlib
 import json
+import warnings
 
 import jax
 import numpy as np
@@ -37,12 +40,13 @@ def folder(tmp_path_factory):
     return folder
 
 
-def make_model(lora):
+def make_model(lora, family="Qwen2"):
     import qwix
     from flax import nnx
-    from tunix.models.qwen2.model import ModelConfig, Qwen2
 
-    model = Qwen2(ModelConfig(**{name: size for name, _, size in SIZES}), rngs=nnx.Rngs(0))
+    module = importlib.import_module(f"tunix.models.{family.lower()}.model")
+    config = module.ModelConfig(**{name: size for name, _, size in SIZES})
+    model = getattr(module, family)(config, rngs=nnx.Rngs(0))
     rng = np.random.default_rng(0)
 
     def random(weight):
@@ -129,3 +133,51 @@ def test_tunix_trains_on_our_rollouts(lora, devices, folder):
     learner.train([{"prompts": np.array(QUESTIONS)} for _ in range(STEPS)])
     assert len(drawn) == STEPS
     assert rollout.llm.engine_config.tensor_parallel_size == devices
+
+
+def gap_to_tunix(model, folder, overrides):
+    """The largest difference between the engine's logprobs and those of Tunix's model."""
+    import transformers
+    from flax import nnx
+    from tunix.rl.common import compute_per_token_logps
+    from tunix.rl.rollout.base_rollout import RolloutConfig
+
+    from jaxserve.integrations.tunix import JaxserveRollout
+
+    config = RolloutConfig(
+        rollout_vllm_model_version=str(folder),
+        rollout_vllm_kwargs=ROOMY | {"hf_overrides": overrides},
+    )
+    mesh = jax.sharding.Mesh(np.array([jax.devices()[:1]]), ("fsdp", "tp"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    rollout = JaxserveRollout(model, tokenizer, mesh, config)
+    prompt, completion = np.random.default_rng(0).integers(40, 120, size=(2, 1, 24))
+    found = rollout.get_per_token_logps(prompt, completion)
+    rollout.close()
+    expected = compute_per_token_logps(*nnx.split(model), prompt, completion, 0, EOS)
+    return np.abs(found - expected).max()
+
+
+def test_qwen3_scores_as_in_tunix(folder):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Tunix's model")
+        assert gap_to_tunix(make_model(False, "Qwen3"), folder, {"model_type": "qwen3"}) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "family, settings",
+    [
+        ("Llama3", dict(model_type="llama")),
+        ("Llama3", dict(model_type="llama", rope_parameters={"rope_theta": 500_000})),
+        ("Qwen2", dict(rope_scaling={"rope_type": "yarn", "factor": 4})),
+    ],
+)
+def test_a_rope_that_tunix_lacks_gets_a_warning_whose_remedy_works(family, settings, folder):
+    model = make_model(False, family)
+    with pytest.warns(UserWarning, match="Tunix's model") as caught:
+        assert gap_to_tunix(model, folder, settings) > 0.05
+    (message,) = [str(each.message) for each in caught if "hf_overrides" in str(each.message)]
+    remedy = ast.literal_eval(message.split(" = ")[-1])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Tunix's model")
+        assert gap_to_tunix(model, folder, settings | remedy) < 1e-3
