@@ -14,6 +14,7 @@ from tunix.generate.tokenizer_adapter import TokenizerAdapter
 from tunix.models import hf_mapping
 from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOutput
 
+from jaxserve.config import EngineConfig
 from jaxserve.integrations.samples import only_sample, sampled_logprobs
 from jaxserve.llm import LLM
 from jaxserve.models.rope import RopeConfig, plain_frequencies
@@ -42,6 +43,7 @@ class JaxserveRollout(BaseRollout):
         options = _engine_options(rollout_config, mesh)
         self.llm = LLM(rollout_config.rollout_vllm_model_version, **options)
         _warn_if_ropes_differ(rollout_actor, self.llm.model_config.rope)
+        _warn_if_updates_are_rounded(rollout_actor, self.llm.engine_config)
         self.release_for_training()  # A tensor that Tunix never sends is then an error.
         self.update_params(nnx.state(rollout_actor, nnx.Param))
         self.restore_after_training()
@@ -192,6 +194,20 @@ def _warn_if_ropes_differ(model: Any, rope: RopeConfig) -> None:
         f"Tunix's model has an unscaled rope with rope_theta={theta} and the checkpoint does not, "
         "so the rollouts are not from the policy that is trained; to sample from that, set "
         f"rollout_vllm_kwargs['hf_overrides'] = {overrides}",
+        stacklevel=3,
+    )
+
+
+def _warn_if_updates_are_rounded(model: Any, engine: EngineConfig) -> None:
+    # Llama3 has no dtype in its config, and computes in that of its weights.
+    dtype = getattr(model.config, "dtype", model.embedder.input_embedding.dtype)
+    is_float32 = engine.dtype == "float32" or (engine.dtype == "auto" and engine.devices == "cpu")
+    if is_float32 or jnp.dtype(dtype) != jnp.float32:
+        return
+    warnings.warn(
+        "Tunix's model computes in float32, but the engine rounds small updates away, so the "
+        "rollouts drift from the policy that is trained; let the model compute in the engine's "
+        "dtype, or set the rollout config's data_type to float32",
         stacklevel=3,
     )
 

@@ -40,12 +40,12 @@ def folder(tmp_path_factory):
     return folder
 
 
-def make_model(lora, family="Qwen2"):
+def make_model(lora, family="Qwen2", **settings):
     import qwix
     from flax import nnx
 
     module = importlib.import_module(f"tunix.models.{family.lower()}.model")
-    config = module.ModelConfig(**{name: size for name, _, size in SIZES})
+    config = module.ModelConfig(**{name: size for name, _, size in SIZES}, **settings)
     model = getattr(module, family)(config, rngs=nnx.Rngs(0))
     rng = np.random.default_rng(0)
 
@@ -135,22 +135,25 @@ def test_tunix_trains_on_our_rollouts(lora, devices, folder):
     assert rollout.llm.engine_config.tensor_parallel_size == devices
 
 
-def gap_to_tunix(model, folder, overrides):
-    """The largest difference between the engine's logprobs and those of Tunix's model."""
+def make_rollout(model, folder, **options):
     import transformers
-    from flax import nnx
-    from tunix.rl.common import compute_per_token_logps
     from tunix.rl.rollout.base_rollout import RolloutConfig
 
     from jaxserve.integrations.tunix import JaxserveRollout
 
     config = RolloutConfig(
-        rollout_vllm_model_version=str(folder),
-        rollout_vllm_kwargs=ROOMY | {"hf_overrides": overrides},
+        rollout_vllm_model_version=str(folder), rollout_vllm_kwargs=ROOMY | options
     )
     mesh = jax.sharding.Mesh(np.array([jax.devices()[:1]]), ("fsdp", "tp"))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    rollout = JaxserveRollout(model, tokenizer, mesh, config)
+    return JaxserveRollout(model, transformers.AutoTokenizer.from_pretrained(folder), mesh, config)
+
+
+def gap_to_tunix(model, folder, overrides):
+    """The largest difference between the engine's logprobs and those of Tunix's model."""
+    from flax import nnx
+    from tunix.rl.common import compute_per_token_logps
+
+    rollout = make_rollout(model, folder, hf_overrides=overrides)
     prompt, completion = np.random.default_rng(0).integers(40, 120, size=(2, 1, 24))
     found = rollout.get_per_token_logps(prompt, completion)
     rollout.close()
@@ -181,3 +184,13 @@ def test_a_rope_that_tunix_lacks_gets_a_warning_whose_remedy_works(family, setti
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Tunix's model")
         assert gap_to_tunix(model, folder, settings | remedy) < 1e-3
+
+
+def test_an_engine_narrower_than_the_trainer_gets_a_warning(folder):
+    llama = dict(model_type="llama", rope_theta=1_000_000)
+    for model, overrides in [(make_model(False), {}), (make_model(False, "Llama3"), llama)]:
+        with pytest.warns(UserWarning, match="rounds small updates away"):
+            make_rollout(model, folder, dtype="bfloat16", hf_overrides=overrides).close()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Tunix's model")
+        make_rollout(make_model(False, dtype="bfloat16"), folder, dtype="bfloat16").close()
