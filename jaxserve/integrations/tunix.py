@@ -207,7 +207,7 @@ def _warn_if_updates_are_rounded(model: Any, engine: EngineConfig) -> None:
     warnings.warn(
         "Tunix's model computes in float32, but the engine rounds small updates away, so the "
         "rollouts drift from the policy that is trained; let the model compute in the engine's "
-        "dtype, or set the rollout config's data_type to float32",
+        "dtype, which by default is bfloat16 on a GPU",
         stacklevel=3,
     )
 
