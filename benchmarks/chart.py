@@ -69,12 +69,6 @@ def floor_seconds(costs: Costs, name: str) -> float | None:
     }.get(name)
 
 
-def marked_rate(ours: Rates, key: tuple[str, str]) -> str:
-    """It is marked if it is from another revision than the headline."""
-    is_older = ours[key]["revision"] != ours["7b", "rollout"]["revision"]
-    return f"{'‡' if is_older else ''}{ours[key]['best_per_s']:,}"
-
-
 def print_tables(ours: Rates, newer: Rates, older: Rates) -> None:
     for shape in COLOURS:
         print(f"\n| Qwen2.5-{shape.upper()} shape | jaxserve | vLLM | Ratio | At the floor |")
@@ -87,7 +81,7 @@ def print_tables(ours: Rates, newer: Rates, older: Rates) -> None:
             floor = floor_seconds(Costs(shape), name)
             best = f"{mine['tokens'] / floor:,.0f}" if floor else ""
             compared = f"{mark}{other:,} | {ratio:.2f}"
-            print(f"| {name} | {marked_rate(ours, (shape, name))} | {compared} | {best} |")
+            print(f"| {name} | {mine['best_per_s']:,} | {compared} | {best} |")
 
 
 def print_others(ours: Rates, theirs: Rates) -> None:
@@ -97,7 +91,7 @@ def print_others(ours: Rates, theirs: Rates) -> None:
         mine = ours[key]["best_per_s"]
         other = theirs.get(key, {}).get("best_per_s")
         compared = f"{other:,} | {mine / other:.2f}" if other else " | "
-        print(f"| {' | '.join(key)} | {marked_rate(ours, key)} | {compared} |")
+        print(f"| {' | '.join(key)} | {mine:,} | {compared} |")
 
 
 def draw(ours: Rates, theirs: Rates) -> None:
